@@ -1,0 +1,61 @@
+"""Plan, transform, check and run GPU kernels as graphs."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from kgraph.errors import KGraphError
+
+if TYPE_CHECKING:
+    from kgraph import lang, passes, transforms
+    from kgraph.api.graphs import check, compile, emit, plan, simulate
+    from kgraph.api.matmul import matmul
+    from kgraph.graph.expr import ref
+    from kgraph.graph.kernel import KernelGraph
+    from kgraph.planning.gemm import Gemm
+    from kgraph.planning.plan import Plan
+    from kgraph.sim.findings import CheckError, Finding
+
+__all__ = [
+    "CheckError",
+    "Finding",
+    "Gemm",
+    "KGraphError",
+    "KernelGraph",
+    "Plan",
+    "check",
+    "compile",
+    "emit",
+    "lang",
+    "matmul",
+    "passes",
+    "plan",
+    "ref",
+    "simulate",
+    "transforms",
+]
+
+# Names load on first use, so that `kgraph --help` does not wait for sympy.
+_HOMES = {
+    "api.graphs": ("check", "compile", "emit", "plan", "simulate"),
+    "api.matmul": ("matmul",),
+    "graph.expr": ("ref",),
+    "graph.kernel": ("KernelGraph",),
+    "planning.gemm": ("Gemm",),
+    "planning.plan": ("Plan",),
+    "sim.findings": ("CheckError", "Finding"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'kgraph' has no attribute {name!r}")
+    home = next((home for home, names in _HOMES.items() if name in names), None)
+    module = importlib.import_module(f"kgraph.{home or name}")
+    globals()[name] = value = getattr(module, name) if home else module
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

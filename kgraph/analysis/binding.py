@@ -1,0 +1,108 @@
+"""Matching a call's arguments to a kernel's parameters, and giving its symbols their values."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kgraph.dtypes import DType
+from kgraph.errors import ArgumentError, LimitError
+from kgraph.graph.evaluate import evaluate
+from kgraph.graph.expr import INT32_MAX, Expr, as_expr
+from kgraph.graph.indexing import stride_symbols
+from kgraph.graph.ops import Kernel
+from kgraph.graph.parameters import MAX_AXIS, Access, Parameter
+
+Sizes = Mapping[Any, int]
+"""Values for symbols, by sympy symbol or by name."""
+
+_ALLOCATED = (Access.OUT, Access.ACCUMULATE)
+
+
+def match_arguments(
+    kernel: Kernel, args: Sequence[Any], keywords: Mapping[str, Any], defaults: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Arguments by parameter name. Outputs may be left out, or given as None."""
+    names = [parameter.name for parameter in kernel.parameters]
+    required = [p.name for p in kernel.parameters if p.access not in _ALLOCATED and p.name not in defaults]
+    signature = f"{kernel.name}({', '.join(names)})"
+    if len(args) > len(names):
+        raise ArgumentError(f"{signature} was given {len(args)} arguments")
+    positional = [name for name in required if name not in keywords]
+    given = dict(zip(positional if len(args) == len(positional) else names, args, strict=False))
+    if wrong := [name for name in keywords if name in given or name not in names]:
+        raise ArgumentError(f"{signature} was given an unknown or repeated argument: {', '.join(wrong)}")
+    given = {name: value for name, value in (given | dict(keywords)).items() if value is not None}
+    if missing := [name for name in required if name not in given]:
+        raise ArgumentError(f"{signature} is missing {', '.join(missing)}")
+    return {**defaults, **given}
+
+
+def checked_scalar(parameter: Parameter, value: Any) -> int | float:
+    if parameter.dtype.kind == "float" and isinstance(value, numbers.Real):
+        return float(value)
+    if isinstance(value, numbers.Integral) and -INT32_MAX - 1 <= int(value) <= INT32_MAX:
+        return int(value)
+    raise ArgumentError(f"{parameter.name} must be a number that fits {parameter.dtype}, not {value!r}")
+
+
+def check_dtype(parameter: Parameter, dtype: DType) -> None:
+    if dtype is not parameter.dtype:
+        raise ArgumentError(f"{parameter.name} must be {parameter.dtype}, not {dtype}")
+
+
+def value_of(size: Any, values: Mapping[str, Any]) -> int:
+    expr = as_expr(size)
+    if unbound := sorted({str(leaf.data) for leaf in expr.leaves} - values.keys()):
+        raise ArgumentError(f"no argument gives {', '.join(unbound)} a value; pass sizes={{'{unbound[0]}': ...}}")
+    return int(evaluate(expr, values))
+
+
+def bind_sizes(kernel: Kernel, shapes: Mapping[str, Sequence[int]], known: Sizes) -> dict[str, Any]:
+    """`known`, and the value of each symbol that is an axis of an argument. Every axis is then checked."""
+    values = {str(name): value for name, value in known.items()}
+    origins = dict.fromkeys(values, "the sizes given")
+    declared: list[tuple[str, Expr, int]] = []
+    for name, shape in shapes.items():
+        parameter = kernel.parameter(name)
+        if len(shape) != len(parameter.shape):
+            raise ArgumentError(f"{name} must have the shape {list(parameter.shape)}, not {list(shape)}")
+        pairs = zip(map(as_expr, parameter.shape), shape, strict=True)
+        declared += [(f"axis {axis} of {name}", size, actual) for axis, (size, actual) in enumerate(pairs)]
+    for place, size, actual in declared:
+        if size.op == "symbol" and size.data not in values:
+            values[size.data], origins[size.data] = actual, place
+    for place, size, actual in declared:
+        if value_of(size, values) != actual:
+            source = f"{size} = {values[size.data]}, from {origins[size.data]}" if size.op == "symbol" else size
+            raise ArgumentError(f"{place} has length {actual}, but must be {source}")
+    scalars = {parameter.name for parameter in kernel.parameters} | stride_symbols(kernel)
+    for name, value in values.items():
+        if name not in scalars and not (isinstance(value, numbers.Integral) and 0 <= int(value) <= MAX_AXIS):
+            error = LimitError if isinstance(value, numbers.Integral) and int(value) > 0 else ArgumentError
+            raise error(f"{name} is {value!r}, but a size must be an integer from 0 to {MAX_AXIS}")
+    return values
+
+
+def shape_of(parameter: Parameter, values: Mapping[str, Any]) -> tuple[int, ...]:
+    shape = tuple(value_of(size, values) for size in parameter.shape)
+    if min(shape, default=0) < 0:
+        raise ArgumentError(f"{parameter.name} would have the shape {list(shape)}")
+    return shape
+
+
+def unmet_size_assumption(parameter: Parameter, shape: Sequence[int]) -> str | None:
+    storage, name = parameter.storage, parameter.name
+    if storage.nonempty and 0 in shape:
+        return f"{name} is not empty"
+    if storage.contiguous_axis is not None and shape[storage.contiguous_axis] % storage.run:
+        return f"axis {storage.contiguous_axis} of {name} is a multiple of {storage.run} long"
+    return None
+
+
+def refuse_assumption(kernel: Kernel, assumption: str) -> ArgumentError:
+    return ArgumentError(
+        f"{kernel.name} was lowered on the assumption that {assumption}. Call its plan or its tile-level graph "
+        "instead: those are lowered again to suit their arguments"
+    )

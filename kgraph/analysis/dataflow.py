@@ -1,0 +1,101 @@
+"""Who reads and writes each dimension, and where each operation stands in the program."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from kgraph.graph import dims
+from kgraph.graph.effects import Effects, chain, effects
+from kgraph.graph.expr import Expr
+from kgraph.graph.hypergraph import Kinds
+from kgraph.graph.kernel import KernelGraph
+
+
+class Dataflow:
+    """A snapshot of one kernel.
+
+    Reads include the variables that an address depends on. Every User of one parameter counts as the same
+    storage (the first of them), since each access has a User of its own.
+    """
+
+    def __init__(self, graph: KernelGraph) -> None:
+        self.graph = graph
+        self.order = list(graph.control.walk(graph.root))
+        self.rank = {op: number for number, op in enumerate(self.order)}
+        self.parent: dict[int, int] = {}
+        self.siblings: dict[int, list[int]] = {}
+        for op in self.order:
+            for section in graph.control.sections(op).values():
+                self.parent |= dict.fromkeys(section, op)
+                self.siblings |= dict.fromkeys(section, section)
+        first_users: dict[str, int] = {}
+        coordinates = graph.coordinates
+        self._users = {tag: first_users.setdefault(coordinates[tag].name, tag) for tag in coordinates.find(dims.User)}
+        self.effects: dict[int, Effects] = {}
+        self.readers: defaultdict[int, list[int]] = defaultdict(list)
+        self.writers: defaultdict[int, list[int]] = defaultdict(list)
+        self.refresh(*self.order)
+
+    def refresh(self, *changed: int) -> None:
+        """Read these operations again, after they were edited in place or removed."""
+        for op in changed:
+            old = self.effects.get(op, _NONE)
+            new = self.effects[op] = self._effects(op) if op in self.graph.control else _NONE
+            for users, before, after in zip((self.readers, self.writers), old, new, strict=True):
+                for tag in before - after:
+                    users[tag].remove(op)
+                for tag in after - before:
+                    users[tag].append(op)
+
+    def _effects(self, op: int) -> Effects:
+        reads, writes = effects(self.graph, op)
+        coordinates = self.graph.coordinates
+        for memory in (tag for tag in reads | writes if isinstance(coordinates[tag], dims.User | dims.LDS)):
+            own, outside = chain(self.graph, memory)
+            sizes = [size for tag in own for size in (coordinates[tag].size, coordinates[tag].stride)]
+            reads = reads | outside | {tag for size in sizes if isinstance(size, Expr) for tag in size.refs}
+        return Effects(*(frozenset(map(self.storage, side)) for side in (reads, writes)))
+
+    def storage(self, tag: int) -> int:
+        return self._users.get(tag, tag)
+
+    def find(self, kind: Kinds) -> list[int]:
+        """The operations of a kind, in program order."""
+        control = self.graph.control
+        return [op for op in self.order if op in control and isinstance(control[op], kind)]
+
+    def around(self, op: int) -> list[int]:
+        """The operations that contain `op`, innermost first."""
+        found = []
+        while op in self.parent:
+            op = self.parent[op]
+            found.append(op)
+        return found
+
+    def beside(self, op: int, inner: int) -> int | None:
+        """The operation in the same section as `op` that is, or contains, `inner`."""
+        return next(
+            (outer for outer in (inner, *self.around(inner)) if self.siblings.get(outer) is self.siblings[op]), None
+        )
+
+    def combined(self, outer: Iterable[int]) -> Effects:
+        """The effects of these operations and of everything inside them."""
+        control = self.graph.control
+        parts = [self.effects.get(op, _NONE) for top in outer if top in control for op in control.walk(top)]
+        return Effects(frozenset().union(*(p.reads for p in parts)), frozenset().union(*(p.writes for p in parts)))
+
+    def can_move(self, op: int, later: int, along: Iterable[int] = ()) -> bool:
+        """Whether `op` may be put off until just before `later`, if the operations in `along` move with it."""
+        if self.siblings[op] is not self.siblings[later] or self.rank[op] > self.rank[later]:
+            return False
+        section = self.siblings[op]
+        between = set(section[section.index(op) + 1 : section.index(later)]) - set(along)
+        return not self.effects[op].conflicts(self.combined(between))
+
+    def definition(self, tile: int) -> int | None:
+        """The one operation that writes `tile`."""
+        return self.writers[tile][0] if len(self.writers[tile]) == 1 else None
+
+
+_NONE = Effects(frozenset(), frozenset())

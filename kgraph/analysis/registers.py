@@ -1,0 +1,42 @@
+"""Which of its registers a thread combines, for each arithmetic operation. It follows from the layouts."""
+
+from __future__ import annotations
+
+from functools import cache
+
+from kgraph.graph import ops
+from kgraph.graph.expr import Expr, symbol
+from kgraph.graph.indexing import Indexer
+from kgraph.graph.layouts import TileLayout
+
+DEPTH = "%depth"
+
+
+class RegisterMaps:
+    def __init__(self, indexer: Indexer) -> None:
+        self._indexer, self._graph = indexer, indexer.graph
+        self.layout = cache(lambda tile: TileLayout(indexer, tile))
+
+    def operands(self, op: int) -> dict[int, Expr]:
+        """For an Assign, Transpose or Slice: each tile's register, in terms of the register being written."""
+        graph, payload = self._graph, self._graph.control[op]
+        dest = self.layout(graph.mapper.need(op, "dest"))
+        place = dest.position[::-1] if isinstance(payload, ops.Transpose) else dest.position
+        if isinstance(payload, ops.Slice):
+            place = [index + self._indexer.resolve(start) for index, start in zip(place, payload.origin, strict=True)]
+        tiles = payload.expression.refs if isinstance(payload, ops.Assign) else [graph.mapper.need(op, "source")]
+        return {tile: self.layout(tile).register_at(place, dest.everywhere()) for tile in tiles if graph.shape(tile)}
+
+    def reduction(self, op: int) -> Expr:
+        """The register of the result, in terms of the register of the source."""
+        payload = self._graph.control[op]
+        source, dest = (self.layout(self._graph.mapper.need(op, role)) for role in ("source", "dest"))
+        place = list(source.position)
+        place[payload.axis] = place[payload.axis] // payload.stride % dest.shape[payload.axis]
+        return dest.register_at(place, source.everywhere())
+
+    def product(self, op: int) -> tuple[Expr, Expr]:
+        """The registers of a thread tile's two factors, in terms of the accumulator's register and DEPTH."""
+        lhs, rhs, dest = (self.layout(self._graph.mapper.need(op, role)) for role in ("lhs", "rhs", "dest"))
+        (row, column), depth = dest.position, symbol(DEPTH, lo=0, hi=lhs.shape[1] - 1)
+        return lhs.register_at((row, depth), dest.everywhere()), rhs.register_at((depth, column), dest.everywhere())

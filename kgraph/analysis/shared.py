@@ -1,0 +1,61 @@
+"""Where buffers and barriers lie in shared memory."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from kgraph.errors import GraphError, LimitError
+from kgraph.graph import dims
+from kgraph.graph.evaluate import evaluate
+from kgraph.graph.indexing import Indexer, at_position, positions
+from kgraph.graph.kernel import KernelGraph
+from kgraph.targets import target_of
+
+BARRIER_BYTES = 8
+
+
+class SharedMemory(NamedTuple):
+    offsets: dict[int, int]
+    total: int
+
+
+def shared_bytes(graph: KernelGraph, tag: int) -> int:
+    payload = graph.coordinates[tag]
+    if not isinstance(payload.size, int):
+        raise GraphError(f"{graph.coordinates.describe(tag)} needs a fixed size, not {payload.size}")
+    return payload.size * (payload.dtype.bytes if isinstance(payload, dims.LDS) else BARRIER_BYTES)
+
+
+def shared_memory(graph: KernelGraph) -> SharedMemory:
+    """Each buffer's own `offset`. Those with none are placed after the rest, most strictly aligned first."""
+    coordinates = graph.coordinates
+    alignments = {
+        t: getattr(coordinates[t], "alignment", BARRIER_BYTES) for t in coordinates.find((dims.LDS, dims.MBarrier))
+    }
+    offsets = {tag: coordinates[tag].offset for tag in alignments if coordinates[tag].offset is not None}
+    total = max((offset + shared_bytes(graph, tag) for tag, offset in offsets.items()), default=0)
+    for tag in sorted(alignments.keys() - offsets.keys(), key=lambda tag: (-alignments[tag], tag)):
+        offsets[tag] = total + -total % alignments[tag]
+        total = offsets[tag] + shared_bytes(graph, tag)
+    return SharedMemory(offsets, total)
+
+
+def check_shared_limit(graph: KernelGraph, advice: str = "A smaller tile would fit.") -> None:
+    target, needed = target_of(graph), shared_memory(graph).total
+    if needed > target.shared_bytes:
+        lines = [
+            f"    {graph.coordinates.describe(tag)}: {shared_bytes(graph, tag) / 1024:g} KiB"
+            for tag in graph.coordinates.find(dims.LDS)
+        ]
+        limit = f"needs {needed / 1024:.0f} KiB of shared memory; {target.name} has {target.shared_bytes // 1024} KiB"
+        raise LimitError("\n".join([f"{graph.kernel.name} {limit}", *lines, advice]))
+
+
+def byte_addresses(indexer: Indexer, buffer: int) -> np.ndarray:
+    """Where each position of a buffer's tile lies, as [row, column], in its first slot."""
+    shape = indexer.graph.shape(buffer)
+    offset = indexer.address(buffer, positions(shape)).offset
+    values = dict.fromkeys(offset.refs, 0) | at_position(np.ogrid[: shape[0], : shape[1]])
+    return np.broadcast_to(evaluate(offset, values), shape) * indexer.graph.coordinates[buffer].dtype.bytes

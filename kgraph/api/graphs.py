@@ -1,0 +1,111 @@
+"""Simulating, checking, emitting, compiling and planning."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from kgraph.analysis.binding import Sizes, match_arguments
+from kgraph.errors import ArgumentError
+from kgraph.graph.kernel import KernelGraph
+from kgraph.passes import Pipeline, default_pipeline
+from kgraph.planning.gemm import IN_PLACE_INPUTS, Gemm, choose_kernel, dense_storage, fixed_sizes
+from kgraph.planning.plan import CompiledKernel, Plan
+from kgraph.planning.stage import Stage
+from kgraph.runtime.arrays import CPU, describe, library_of
+from kgraph.sim.findings import CheckError, Finding
+from kgraph.sim.run import MAX_SECONDS, run
+from kgraph.targets import DEFAULT_TARGET, get_target
+
+
+def simulate(
+    graph: KernelGraph, /, *args: Any, sizes: Sizes | None = None, max_seconds: float = MAX_SECONDS, **keywords: Any
+) -> Any:
+    """Run a graph, at any level, on CPU arrays. Raises `CheckError` on a finding, and then writes nothing.
+
+    Arguments go in declared order, or by name. Outputs that are left out are allocated. Gives the output,
+    or a tuple of them. Symbols take their values from the arguments' shapes, or from `sizes`.
+    """
+    given, on_host = _arguments(graph, args, keywords)
+    results, findings = run(graph, on_host, sizes or {}, max_seconds)
+    if findings:
+        raise CheckError(findings)
+    if locked := [name for name in results if name in given and not on_host[name].flags.writeable]:
+        raise ArgumentError(f"{locked[0]} is written, but its array is read-only")
+    for name in results.keys() & given.keys():
+        on_host[name][...] = results[name]
+    outputs = tuple(given.get(name, result) for name, result in results.items())
+    return outputs[0] if len(outputs) == 1 else outputs
+
+
+def check(
+    graph: KernelGraph, /, *args: Any, sizes: Sizes | None = None, max_seconds: float = MAX_SECONDS, **keywords: Any
+) -> list[Finding]:
+    """The races, deadlocks and bad accesses of one simulated run. The arrays stay as they are."""
+    return run(graph, _arguments(graph, args, keywords)[1], sizes or {}, max_seconds)[1]
+
+
+def _arguments(
+    graph: KernelGraph, args: Sequence[Any], keywords: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    kernel = _checked(graph).kernel
+    given = match_arguments(kernel, args, keywords, {})
+
+    def on_host(name: str, array: Any) -> np.ndarray:
+        if describe(array)[0].device != CPU:
+            raise ArgumentError(
+                f"the simulator takes CPU arrays, but {name} is on a GPU; kg.compile runs a graph there"
+            )
+        return library_of(type(array)).on_host(array)
+
+    return given, {name: on_host(name, x) if kernel.parameter(name).is_tensor else x for name, x in given.items()}
+
+
+def _checked(graph: Any) -> KernelGraph:
+    if not isinstance(graph, KernelGraph):
+        raise ArgumentError(f"expected a KernelGraph, such as plan.stages[0].graph, not {type(graph).__name__}")
+    return graph
+
+
+def pipeline_for(target: str | None, num_stages: int | None = None, pipeline: Pipeline | None = None) -> Pipeline:
+    if num_stages is not None and not (isinstance(num_stages, int) and num_stages > 0):
+        raise ArgumentError(f"num_stages must be a positive int, not {num_stages!r}")
+    chosen = default_pipeline() if pipeline is None else pipeline
+    if target is not None:
+        chosen = chosen.with_options("specialize", target=get_target(target).name)
+    return chosen if num_stages is None else chosen.with_options("pipeline_copies", stages=num_stages)
+
+
+def emit(graph: KernelGraph, target: str | None = None) -> str:
+    """A graph's source text. A tile-level graph is first lowered by the default pipeline."""
+    return Stage(_checked(graph), pipeline_for(target)).source()
+
+
+def compile(graph: KernelGraph, target: str | None = None) -> CompiledKernel:
+    """A callable kernel, with its `binary`. Compiling needs no GPU."""
+    return CompiledKernel(Stage(_checked(graph), pipeline_for(target)))
+
+
+def plan(
+    problem: Gemm | KernelGraph,
+    target: str | None = None,
+    *,
+    tile: Sequence[int] | None = None,
+    num_stages: int | None = None,
+    pipeline: Pipeline | None = None,
+) -> Plan:
+    """Choose and lower the kernels for a problem, or lower a graph of your own. The keywords force choices."""
+    pipeline = pipeline_for(target, num_stages, pipeline)
+    if isinstance(problem, KernelGraph):
+        if tile is not None:
+            raise ArgumentError("a graph's tiles are set when it is built; tile= is for problems such as kg.Gemm")
+        return Plan(Stage(problem, pipeline))
+    if not isinstance(problem, Gemm):
+        raise ArgumentError(f"kg.plan takes a kg.Gemm or a KernelGraph, not {type(problem).__name__}")
+    storage = dense_storage(problem)
+    kernel, reason = choose_kernel(problem, storage, get_target(target or DEFAULT_TARGET), tile)
+    stage = Stage(kernel.build(), pipeline, storage)
+    scalars = {p.name: getattr(problem, p.name) for p in stage.graph.kernel.parameters if not p.is_tensor}
+    return Plan(stage, [reason], fixed_sizes(problem), scalars, IN_PLACE_INPUTS)

@@ -1,0 +1,1 @@
+"""Benchmarks: kgraph beside its peers. They need PyTorch, and most need a GPU."""

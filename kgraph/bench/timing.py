@@ -1,0 +1,76 @@
+"""How GPU time and host time are measured, and what a measurement is."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from kgraph.errors import ToolError, require
+
+Calls = Mapping[str, Callable[[], object]]
+OURS = "kgraph"
+
+
+@dataclass(frozen=True)
+class Measurement:
+    workload: str
+    seconds: dict[str, float]  # by contender; the others are peers
+    note: str = ""
+
+    @property
+    def ratio(self) -> float:
+        """kgraph's speed over that of its fastest peer."""
+        return min(seconds for name, seconds in self.seconds.items() if name != OURS) / self.seconds[OURS]
+
+
+def torch_on_gpu() -> Any:
+    torch = require("torch", "benchmarking", "torch")
+    if not torch.cuda.is_available():
+        raise ToolError("this benchmark needs PyTorch with an NVIDIA GPU; `kgraph bench toolchain` needs none")
+    return torch
+
+
+def side_by_side(calls: Calls, turns: int = 60) -> dict[str, float]:
+    """Median GPU seconds for each call. The contenders take turns, and each starts with a cold L2.
+
+    Taking turns spreads clock drift under the power limit evenly. The flush only reads, so it leaves no
+    write-backs, and it keeps the GPU busy while the host queues the next call.
+    """
+    torch, names = torch_on_gpu(), list(calls)
+    flush = torch.ones(512 << 20, dtype=torch.float32, device="cuda")
+    for name in names * 3:
+        calls[name]()
+    samples: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(turns):
+        events = {name: [torch.cuda.Event(enable_timing=True) for _ in range(2)] for name in names}
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            flush.sum()
+            events[name][0].record()
+            calls[name]()
+            events[name][1].record()
+        torch.cuda.synchronize()
+        for name, (start, end) in events.items():
+            samples[name].append(start.elapsed_time(end) / 1e3)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def host_seconds(calls: Calls, turns: int = 30, burst: int = 200) -> dict[str, float]:
+    """Median host seconds for each call, in bursts too short to fill the launch queue."""
+    torch = torch_on_gpu()
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for name in list(calls) * turns:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(burst):
+            calls[name]()
+        samples[name].append((time.perf_counter() - start) / burst)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def check_close(workload: str, result: Any, reference: Any, tolerance: float = 5e-3) -> None:
+    error = ((result.float() - reference).norm() / reference.norm()).item()
+    if not error < tolerance:
+        raise ToolError(f"{workload}: the result is wrong, with a relative error of {error:.3g}")

@@ -1,0 +1,25 @@
+"""The command line. Commands import what they need when they run, so that --help answers at once."""
+
+from __future__ import annotations
+
+import sys
+
+import typer
+
+from kgraph.cli.bench import bench
+from kgraph.cli.gemm import gemm
+from kgraph.errors import KGraphError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.callback()(lambda: None)
+app.info.help = "Plan, check and run GPU kernels as graphs."
+for command in (gemm, bench):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app()
+    except KGraphError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,173 @@
+"""The named wrappers around inline PTX. A kernel's source holds only those that it calls."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+
+from kgraph.targets.records import MatrixInstruction
+
+# Each definition comes after those that it uses.
+_DEFINITIONS = {
+    "DEVICE": "#define DEVICE __device__ __forceinline__",
+    "u32": "typedef unsigned int u32;",
+    "u64": "typedef unsigned long long u64;",
+    "i64": "typedef long long i64;",
+    "f16": "struct f16 { unsigned short bits; };",
+    "bf16": "struct bf16 { unsigned short bits; };",
+    "MBarrier": "struct MBarrier { u64 state; };",
+    "TensorMap": "struct __align__(64) TensorMap { u64 fields[16]; };",
+    "widen": """
+DEVICE float widen(f16 x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits)); return y; }
+DEVICE float widen(bf16 x) { return __uint_as_float((u32)x.bits << 16); }""",
+    "pack": """
+template <class T> DEVICE u32 pack(float low, float high);
+template <> DEVICE u32 pack<f16>(float low, float high) {
+  u32 pair; asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low)); return pair;
+}
+template <> DEVICE u32 pack<bf16>(float low, float high) {
+  u32 pair; asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low)); return pair;
+}""",
+    "narrow": "template <class T> DEVICE T narrow(float x) { return T{(unsigned short)pack<T>(x, 0.0f)}; }",
+    "Packed": """
+// 16-bit elements, two to a register. They are set in order, so that each pair takes one conversion.
+template <class T, int N> struct Packed {
+  u32 word[(N + 1) / 2];
+  float low;
+  DEVICE float operator[](int e) const { return widen(T{(unsigned short)(word[e / 2] >> e % 2 * 16)}); }
+  DEVICE void set(int e, float x) {
+    if (e % 2 == 0) low = x;
+    if (e % 2 == 1 || e == N - 1) word[e / 2] = pack<T>(low, x);
+  }
+};""",
+    "floor_mod": "template <class T> DEVICE T floor_mod(T a, T b) { T r = a % b; return r && (r ^ b) < 0 ? r + b : r; }",
+    "floor_div": "template <class T> DEVICE T floor_div(T a, T b) { return (a - floor_mod(a, b)) / b; }",
+    "divide": """
+DEVICE float divide(float a, float b) { float y; asm("div.full.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }""",
+    "fast_exp2": 'DEVICE float fast_exp2(float x) { float y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }',
+    "fast_exp": "DEVICE float fast_exp(float x) { return fast_exp2(x * 1.44269504f); }",
+    "Words": "template <class R, int N> struct __align__(4 * N) Words { R at[N]; };",
+    "load_words": """
+template <int N, class R, class F = int> DEVICE void load_words(R* to, const void* from, bool valid = true, F fill = 0) {
+  Words<R, N> words;
+  for (int w = 0; w < N; ++w) words.at[w] = fill;
+  if (valid) words = *(const Words<R, N>*)from;
+  for (int w = 0; w < N; ++w) to[w] = words.at[w];
+}""",
+    "store_words": """
+template <int N, class R> DEVICE void store_words(void* to, const R* from) {
+  Words<R, N> words;
+  for (int w = 0; w < N; ++w) words.at[w] = from[w];
+  *(Words<R, N>*)to = words;
+}""",
+    "address_of": "DEVICE u32 address_of(const void* shared) { return (u32)__cvta_generic_to_shared(shared); }",
+    "store_matrices": """
+DEVICE void store_matrices(void* row, const u32* pairs) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               :: "r"(address_of(row)), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
+}""",
+    "sync_threads": """
+template <int ID, int THREADS> DEVICE void sync_threads() {
+  asm volatile("bar.sync %0, %1;" :: "n"(ID), "n"(THREADS) : "memory");
+}""",
+    "init_barriers": """
+DEVICE void init_barriers(MBarrier* first, int slots, int arrivals) {
+  for (int slot = 0; slot < slots; ++slot)
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(address_of(first + slot)), "r"(arrivals) : "memory");
+}""",
+    "arrive_as_wave": """
+DEVICE void arrive_as_wave(MBarrier* barrier) {
+  __syncwarp();
+  if (threadIdx.x % 32 == 0)
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(address_of(barrier)) : "memory");
+}""",
+    "expect_bytes": """
+DEVICE void expect_bytes(MBarrier* barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+               :: "r"(address_of(barrier)), "r"(bytes) : "memory");
+}""",
+    "wait_barrier": """
+DEVICE void wait_barrier(MBarrier* barrier, int parity) {
+  asm volatile("{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN; }"
+               :: "r"(address_of(barrier)), "r"(parity) : "memory");
+}""",
+    "proxy_fence": 'DEVICE void proxy_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }',
+    "matrix_fence": 'DEVICE void matrix_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }',
+    "matrix_commit": 'DEVICE void matrix_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }',
+    "matrix_wait": """
+template <int N> DEVICE void matrix_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(N) : "memory"); }""",
+    "store_commit": 'DEVICE void store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }',
+    "store_wait": """
+template <int N> DEVICE void store_wait() { asm volatile("cp.async.bulk.wait_group.read %0;" :: "n"(N) : "memory"); }""",
+    "take_registers": """
+template <int N> DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(N)); }""",
+    "give_up_registers": """
+template <int N> DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(N)); }""",
+    "pin": """
+// Keeps the compiler from moving a use of these registers across a fence or a wait.
+DEVICE void pin(float& x) { asm volatile("" : "+f"(x) :: "memory"); }
+DEVICE void pin(u32& x) { asm volatile("" : "+r"(x) :: "memory"); }
+template <class R, int N> DEVICE void pin(R (&tile)[N]) {
+  #pragma unroll
+  for (int e = 0; e < N; ++e) pin(tile[e]);
+}""",
+    "descriptor": """
+template <u64 LEADING, u64 STRIDE, u64 SWIZZLE> DEVICE u64 descriptor(const void* buffer, u32 start) {
+  return (address_of(buffer) + start & 0x3FFFF) >> 4 | LEADING >> 4 << 16 | STRIDE >> 4 << 32 | SWIZZLE << 62;
+}""",
+}
+NAMES = (*_DEFINITIONS, *(f"bulk_{way}_{rank}d" for way in ("load", "store") for rank in range(1, 6)))
+
+
+def needed_by(code: str) -> str:
+    needed, words = [], set(re.findall(r"\w+", code))
+    for name, definition in reversed(_DEFINITIONS.items()):
+        if name in words:
+            needed.insert(0, definition.strip())
+            words.update(re.findall(r"\w+", definition))
+    return "\n".join(needed) + "\n"
+
+
+def _wrapped(items: list[str], quote: str = "") -> str:
+    lines = textwrap.wrap(", ".join(items), 104)
+    return "\n      ".join(f"{quote}{line}{quote}" for line in lines)
+
+
+def wgmma(instruction: MatrixInstruction, lhs_in_registers: bool) -> tuple[str, str]:
+    """The name and text of the wrapper for one instruction."""
+    name = instruction.name + "_from_registers" * lhs_in_registers
+    count = instruction.accumulator.registers
+    lhs = [f'"r"(a[{number}])' for number in range(instruction.lhs.registers // 2)] if lhs_in_registers else ['"l"(a)']
+    flags = ["TRANSPOSE_B"] if lhs_in_registers else ["TRANSPOSE_A", "TRANSPOSE_B"]
+    inputs = ['"r"(accumulate)', *lhs, '"l"(b)', *(f'"n"({flag})' for flag in flags)]
+    accumulate, *slots = (f"%{count + number}" for number in range(len(inputs)))
+    a = f"{{{', '.join(slots[: len(lhs)])}}}" if lhs_in_registers else slots[0]
+    shape = f"m{instruction.m}n{instruction.n}k{instruction.k}.f32.{instruction.dtype}.{instruction.dtype}"
+    template, lhs_type = ", ".join(f"int {flag}" for flag in flags), "const u32*" if lhs_in_registers else "u64"
+    totals = _wrapped([f"%{number}" for number in range(count)], quote='"')
+    outputs = _wrapped([f'"+f"(d[{number}])' for number in range(count)])
+    text = f"""template <{template}>
+DEVICE void {name}(float* d, int accumulate, {lhs_type} a, u64 b) {{
+  asm volatile("{{ .reg .pred p; setp.ne.b32 p, {accumulate}, 0; wgmma.mma_async.sync.aligned.{shape} {{"
+      {totals}
+      "}}, {a}, {slots[len(lhs)]}, p, 1, 1, {", ".join(slots[len(lhs) + 1 :])}; }}"
+    : {outputs}
+    : {", ".join(inputs)});
+}}
+"""
+    return name, text
+
+
+def bulk_copy(rank: int, loading: bool) -> tuple[str, str]:
+    name = f"bulk_{'load' if loading else 'store'}_{rank}d"
+    corner = [f"x{axis}" for axis in range(rank)]
+    box = f"[%0, {{{', '.join(f'%{2 + axis}' for axis in range(rank))}}}]"
+    load = f"shared::cluster.global.mbarrier::complete_tx::bytes [%1], {box}, [%{2 + rank}]"
+    parameters = ["const TensorMap* map, void* buffer, u32 start", *["MBarrier* barrier"] * loading]
+    inputs = ['"l"(map), "r"(address_of(buffer) + start)', *(f'"r"({index})' for index in corner)]
+    text = f"""DEVICE void {name}({", ".join(parameters + [f"int {index}" for index in corner])}) {{
+  asm volatile("cp.async.bulk.tensor.{rank}d.{load if loading else f"global.shared::cta.bulk_group {box}, [%1]"};"
+               :: {", ".join(inputs + ['"r"(address_of(barrier))'] * loading)} : "memory");
+}}
+"""
+    return name, text

@@ -1,0 +1,63 @@
+"""C source under construction: nested blocks, and identifiers that cannot collide."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+_KEYWORDS = """
+alignas alignof and and_eq asm auto bitand bitor bool break case catch char class compl concept const consteval
+constexpr constinit const_cast continue decltype default delete do double dynamic_cast else enum explicit export extern
+false float for friend goto if inline int long main mutable namespace new noexcept not not_eq nullptr operator or or_eq
+private protected public register reinterpret_cast requires return short signed sizeof static static_assert static_cast
+struct switch template this thread_local throw true try typedef typeid typename typeof union unsigned using virtual void
+volatile wchar_t while xor xor_eq NULL assert linux unix threadIdx blockIdx blockDim gridDim warpSize size_t
+"""
+
+
+@dataclass
+class Block:
+    lines: list[str] = field(default_factory=list)
+    names: dict[Any, str] = field(default_factory=dict)  # what is bound here, by leaf identity or expression
+
+
+class Source:
+    def __init__(self, reserved: Iterable[str]) -> None:
+        self.blocks = [Block()]
+        self._taken = {*_KEYWORDS.split(), *reserved}
+
+    def identifier(self, wish: str) -> str:
+        """A fresh name like `wish`. Users' text reaches the source only through here."""
+        stem = "_".join(re.findall(r"[A-Za-z0-9]+", wish))[:60]
+        stem = stem if stem[:1].isalpha() else f"v{stem}"
+        name, number = stem, 1
+        while name in self._taken:
+            number += 1
+            name = f"{stem}_{number}"
+        self._taken.add(name)
+        return name
+
+    def bind(self, key: Any, wish: str) -> str:
+        name = self.blocks[-1].names[key] = self.identifier(wish)
+        return name
+
+    def depth_of(self, key: Any) -> int | None:
+        return next((depth for depth in reversed(range(len(self.blocks))) if key in self.blocks[depth].names), None)
+
+    def name_of(self, key: Any) -> str | None:
+        depth = self.depth_of(key)
+        return None if depth is None else self.blocks[depth].names[key]
+
+    def line(self, text: str) -> None:
+        self.blocks[-1].lines.append(text)
+
+    @contextmanager
+    def block(self, *header: str, names: dict[Any, str] | None = None) -> Iterator[None]:
+        """The header is written when the block ends, so definitions can still be added in front of it."""
+        self.blocks.append(Block(names=names or {}))
+        yield
+        body = self.blocks.pop().lines
+        self.blocks[-1].lines += [*header[:-1], f"{header[-1]} {{".lstrip(), *(f"  {line}" for line in body), "}"]

@@ -1,0 +1,294 @@
+"""The walk over a thread-level graph, with everything that is plain C: control flow, arithmetic and memory."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from kgraph.analysis.dataflow import Dataflow
+from kgraph.analysis.registers import DEPTH, RegisterMaps
+from kgraph.codegen.expressions import Printer, literal
+from kgraph.codegen.source import Source
+from kgraph.dtypes import DType
+from kgraph.errors import GraphError
+from kgraph.graph import dims, edges, ops
+from kgraph.graph.expr import TRUE, Expr, apply, cast, symbol, typed_ref
+from kgraph.graph.indexing import ELEMENT, Address, Indexer, at_position
+from kgraph.graph.kernel import KernelGraph
+
+MEMORY_TYPES = {DType.F32: "float", DType.I32: "int", DType.F16: "f16", DType.BF16: "bf16"}
+_IDENTITIES = {ops.Combine.ADD: (0.0, 0), ops.Combine.MAX: (-np.inf, -(2**31)), ops.Combine.MIN: (np.inf, 2**31 - 1)}
+UNROLL = "#pragma unroll"
+
+
+class Walk:
+    """A subclass adds the kernel's signature, and the operations that differ between vendors."""
+
+    def __init__(self, graph: KernelGraph, reserved: Iterable[str]) -> None:
+        self.graph, self.flow, self.indexer = graph, Dataflow(graph), Indexer(graph)
+        self.registers = RegisterMaps(self.indexer)
+        self.source = Source({*reserved, "e", "depth"})
+        self.printer = Printer(graph, self.source)
+        self._declared_at = self._declarations()
+
+    def text(self, expr: Any) -> str:
+        return self.printer(self.indexer.resolve(expr))
+
+    def name(self, op: int, role: Any, axis: int = 0) -> str:
+        tag = self.graph.mapper.need(op, role, axis)
+        name = self.source.name_of(self._pointer_key(tag))
+        assert name is not None, f"{self.graph.coordinates.describe(tag)} was not declared"
+        return name
+
+    def _pointer_key(self, tag: int) -> Any:
+        payload = self.graph.coordinates[tag]
+        return payload.name if isinstance(payload, dims.User) else tag
+
+    def dtype(self, tag: int) -> DType:
+        payload = self.graph.coordinates[tag]
+        return (
+            self.graph.parameter_of(tag).dtype
+            if isinstance(payload, dims.User)
+            else getattr(payload, "dtype", DType.I32)
+        )
+
+    def is_packed(self, tag: int) -> bool:
+        return isinstance(self.graph.coordinates[tag], dims.MacroTile) and self.dtype(tag).bits == 16
+
+    def section(self, parent: int, kind: type[edges.ControlEdge] = edges.Body) -> None:
+        for op in self.graph.control.section(parent, kind):
+            self.declare(op)
+            self.operation(op)
+
+    def operation(self, op: int) -> None:
+        match payload := self.graph.control[op]:
+            case ops.NOP() | ops.Scope() | ops.Block():
+                self.section(op)
+            case ops.ForLoopOp():
+                self._for_loop(op, payload)
+            case ops.DoWhileOp():
+                with self.source.block("do"):
+                    self.section(op)
+                self.source.line(f"while ({self.text(payload.condition)});")
+            case ops.ConditionalOp():
+                with self.source.block(f"if ({self.text(payload.condition)})"):
+                    self.section(op)
+                if self.graph.control.section(op, edges.Else):
+                    with self.source.block("else"):
+                        self.section(op, edges.Else)
+            case ops.SetCoordinate():
+                self._given(op, self.graph.mapper.of_op(op)[0].dimension, payload.value)
+            case ops.Assign() | ops.Transpose() | ops.Slice():
+                self._assign(op, payload)
+            case ops.Reduce():
+                self._reduce(op, payload)
+            case ops.TensorContraction():
+                self._thread_product(op, payload)
+            case ops.Transfer():
+                self._transfer(op, payload)
+            case _:
+                raise GraphError(f"cannot emit {self.graph.control.describe(op)}")
+
+    # Variables
+
+    def _declarations(self) -> dict[int, list[int]]:
+        """A variable is declared at the operation that sets it for all its users, or else at the kernel's start."""
+        flow, control, places = self.flow, self.graph.control, defaultdict(list)
+        counted = {self.graph.mapper.get(op, "dest") for op in control.find(ops.ForLoopOp) if self._is_counted(op)}
+        for tag in sorted({*flow.writers, *flow.readers} - counted):
+            payload, writers = self.graph.coordinates[tag], flow.writers[tag]
+            if isinstance(payload, dims.MacroTile | dims.VGPR) or (
+                writers and not isinstance(payload, dims.User | dims.LDS)
+            ):
+                mapped = [link.op for link in self.graph.mapper.of_dimension(tag)]
+                first, *others = sorted({*writers, *flow.readers[tag], *mapped}, key=flow.rank.__getitem__)
+                local = (
+                    first in writers and first not in flow.readers[tag] and all(flow.beside(first, op) for op in others)
+                )
+                places[first if local and self._in_a_body(first) else self.graph.root].append(tag)
+        return places
+
+    def _in_a_body(self, op: int) -> bool:
+        return op in self.graph.control.section(self.flow.parent[op])
+
+    def declare(self, op: int) -> None:
+        for tag in self._declared_at.get(op, ()):
+            payload, dtype = self.graph.coordinates[tag], self.dtype(tag)
+            name = self.source.bind(tag, payload.name or ("tile" if self.graph.shape(tag) else "value"))
+            if self.is_packed(tag):
+                self.source.line(f"Packed<{dtype}, {self.registers.layout(tag).registers}> {name};")
+            else:
+                length = f"[{self.registers.layout(tag).registers}]" if self.graph.shape(tag) else ""
+                self.source.line(f"{dtype.kind} {name}{length};")
+
+    # Control flow
+
+    def _is_counted(self, loop: int) -> bool:
+        """Whether a loop alone sets its iterator, with one Assign in each section, as a C `for` does."""
+        iterator, control = self.graph.mapper.get(loop, "dest"), self.graph.control
+        ends = [control.section(loop, kind) for kind in (edges.Initialize, edges.ForLoopIncrement)]
+        if (
+            iterator is None
+            or [len(end) for end in ends] != [1, 1]
+            or not isinstance(self.graph.coordinates[iterator], dims.Linear)
+        ):
+            return False
+        inside = all(loop in (op, *self.flow.around(op)) for op in self.flow.readers[iterator])
+        return inside and sorted(self.flow.writers[iterator]) == sorted(ends[0] + ends[1])
+
+    def _for_loop(self, op: int, loop: ops.ForLoopOp) -> None:
+        control, source = self.graph.control, self.source
+        iterator, trip = self.graph.mapper.get(op, "dest"), self.graph.mapper.get(op, dims.ForLoop)
+        if iterator is None or not self._is_counted(op):
+            self.section(op, edges.Initialize)
+            with source.block(f"while ({self.text(loop.condition)})"):
+                if iterator and trip:
+                    self._given(op, trip, typed_ref(iterator, "int"))
+                else:
+                    self.section(op)
+                self.section(op, edges.ForLoopIncrement)
+            return
+        name = source.identifier(self.graph.coordinates[trip or iterator].name or loop.name or "trip")
+        first, following = (
+            self.indexer.resolve(control[control.section(op, kind)[0]].expression)
+            for kind in (edges.Initialize, edges.ForLoopIncrement)
+        )
+        local = {iterator: name}
+        start, condition = self.printer(first), self.printer(self.indexer.resolve(loop.condition), local)
+        header = f"for (int {name} = {start}; {condition}; {name} = {self.printer.narrow(following, local)})"
+        with source.block(*([UNROLL] if loop.unroll else []), header, names={iterator: name, trip: name}):
+            self.section(op)
+
+    def _given(self, op: int, dimension: int, value: Expr) -> None:
+        with self.source.block(""):
+            text = self.printer.narrow(self.indexer.resolve(value))
+            name = self.source.bind(dimension, self.graph.coordinates[dimension].name or "index")
+            self.source.line(f"const int {name} = {text};")
+            self.section(op)
+
+    # Arithmetic
+
+    @contextmanager
+    def each_register(self, tile: int, step: int = 1) -> Iterator[dict[Any, Any]]:
+        """A loop over a tile's registers. Gives the substitution for the first register of each step."""
+        count = self.registers.layout(tile).registers // step
+        with self.source.block(UNROLL, f"for (int e = 0; e < {count}; ++e)", names={ELEMENT: "e"}):
+            yield {ELEMENT: symbol(ELEMENT, lo=0, hi=count - 1) * step}
+
+    def register(self, tile: int, number: Expr) -> str:
+        return f"{self.source.name_of(tile)}[{self.printer(number)}]"
+
+    def _assign(self, op: int, payload: ops.Assign | ops.Transpose | ops.Slice) -> None:
+        dest, name = self.graph.mapper.need(op, "dest"), self.name(op, "dest")
+        value = (
+            payload.expression
+            if isinstance(payload, ops.Assign)
+            else typed_ref(self.graph.mapper.need(op, "source"), "int")
+        )
+        value, dtype = self.indexer.resolve(value), self.dtype(dest)
+        if not self.graph.shape(dest):
+            self.source.line(f"{name} = {self.printer(cast(value, dtype))};")
+            return
+        value = value.substitute(at_position(self.registers.layout(dest).position))
+        with self.each_register(dest):
+            tiles = {tile: self.register(tile, number) for tile, number in self.registers.operands(op).items()}
+            if self.is_packed(dest):  # packing rounds
+                unrounded = value.args[0] if value.op == "cast" and value.data is dtype else value
+                self.source.line(f"{name}.set(e, {self.printer(unrounded, tiles)});")
+            else:
+                self.source.line(f"{name}[e] = {self.printer(cast(value, dtype), tiles)};")
+
+    def combined(self, combine: ops.Combine, dtype: DType, a: str, b: str) -> str:
+        operands = (symbol(name, dtype.kind, -(2**30), 2**30 - 1) for name in "ab")
+        return self.printer(apply(combine, *operands), {"a": a, "b": b})
+
+    def _reduce(self, op: int, payload: ops.Reduce) -> None:
+        source, dest = (self.graph.mapper.need(op, role) for role in ("source", "dest"))
+        dtype = self.dtype(dest)
+        if self.is_packed(dest):
+            raise GraphError(f"the result of {self.graph.control.describe(op)} must be f32 or i32")
+        with self.each_register(dest):
+            self.source.line(
+                f"{self.name(op, 'dest')}[e] = {literal(_IDENTITIES[payload.combine][dtype.kind == 'int'])};"
+            )
+        with self.each_register(source):
+            total = self.register(dest, self.registers.reduction(op))
+            self.source.line(
+                f"{total} = {self.combined(payload.combine, dtype, total, self.name(op, 'source') + '[e]')};"
+            )
+
+    def _thread_product(self, op: int, payload: ops.TensorContraction) -> None:
+        lhs, rhs, dest = (self.graph.mapper.need(op, role) for role in ("lhs", "rhs", "dest"))
+        total = f"{self.name(op, 'dest')}[e]"
+        if payload.accumulate is not TRUE:
+            with self.each_register(dest):
+                self.source.line(f"{total} = {self.text(payload.accumulate)} ? {total} : 0.0f;")
+        header = f"for (int depth = 0; depth < {self.graph.shape(lhs)[1]}; ++depth)"
+        with self.source.block(UNROLL, header, names={DEPTH: "depth"}), self.each_register(dest):
+            a, b = map(self.register, (lhs, rhs), self.registers.product(op))
+            self.source.line(f"{total} = fmaf({a}, {b}, {total});")
+
+    # Memory
+
+    def thread_address(self, op: int) -> Address:
+        """In terms of the thread and its register. Of the threads that hold one element, the first stores it."""
+        payload = self.graph.control[op]
+        layout = self.registers.layout(self.graph.mapper.need(op, dims.MacroTile))
+        offset, valid = self.indexer.transfer_address(op).substitute(at_position(layout.position))
+        return Address(offset, valid & layout.replica.equals(0) if isinstance(payload, ops.Store) else valid)
+
+    def words(self, tile: int, first: Expr) -> str:
+        """A pointer to the 32-bit register that holds an element."""
+        name = self.source.name_of(tile)
+        return (
+            f"&{name}.word[{self.printer(first // 2)}]" if self.is_packed(tile) else f"&{name}[{self.printer(first)}]"
+        )
+
+    def _transfer(self, op: int, payload: ops.Transfer) -> None:
+        held = self.graph.mapper.need(op, payload.registers)
+        if payload.registers is dims.VGPR:
+            self._move_one(op, self.indexer.transfer_address(op), self.name(op, dims.VGPR))
+            return
+        with self.each_register(held, payload.width) as first:
+            address = self.thread_address(op).substitute(first)
+            if payload.width == 1:
+                self._move_one(op, address, f"{self.name(op, dims.MacroTile)}[e]")
+            else:
+                self._move_vector(op, address, self.words(held, first[ELEMENT]))
+
+    def _guarded(self, valid: Expr, statement: str) -> None:
+        self.source.line(statement if valid is TRUE else f"if ({self.printer(valid)}) {statement}")
+
+    def _move_one(self, op: int, address: Address, register: str) -> None:
+        payload = self.graph.control[op]
+        memory, held = (self.graph.mapper.need(op, role) for role in (payload.memory, payload.registers))
+        cell, dtype = f"{self.name(op, payload.memory)}[{self.printer(address.offset)}]", self.dtype(memory)
+        if isinstance(payload, ops.Store):
+            value = f"narrow<{dtype}>({register})" if dtype.bits == 16 else register
+            self._guarded(address.valid, f"atomicAdd(&{cell}, {value});" if payload.atomic else f"{cell} = {value};")
+            return
+        value = f"widen({cell})" if dtype.bits == 16 else cell
+        value = (
+            value if address.valid is TRUE else f"{self.printer(address.valid)} ? {value} : {self.text(payload.fill)}"
+        )
+        name = self.name(op, payload.registers)
+        self.source.line(f"{name}.set(e, {value});" if self.is_packed(held) else f"{register} = {value};")
+
+    def _move_vector(self, op: int, address: Address, registers: str) -> None:
+        payload = self.graph.control[op]
+        dtype = self.dtype(self.graph.mapper.need(op, payload.memory))
+        cells, count = (
+            f"&{self.name(op, payload.memory)}[{self.printer(address.offset)}]",
+            payload.width * dtype.bytes // 4,
+        )
+        if isinstance(payload, ops.Store):
+            self._guarded(address.valid, f"store_words<{count}>({cells}, {registers});")
+            return
+        fill = self.text(payload.fill)
+        fill = f"pack<{dtype}>({fill}, {fill})" if dtype.bits == 16 and payload.fill.constant != 0 else fill
+        masking = "" if address.valid is TRUE else f", {self.printer(address.valid)}, {fill}"
+        self.source.line(f"load_words<{count}>({registers}, {cells}{masking});")

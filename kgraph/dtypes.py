@@ -1,0 +1,80 @@
+"""Element types and their spellings."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from typing import Any, Literal
+
+import ml_dtypes
+import numpy as np
+
+from kgraph.errors import ArgumentError
+
+Kind = Literal["int", "float", "bool"]
+
+
+class DType(StrEnum):
+    F64 = "f64"
+    F32 = "f32"
+    F16 = "f16"
+    BF16 = "bf16"
+    F8 = "f8"
+    BF8 = "bf8"
+    F6 = "f6"
+    F4 = "f4"
+    I64 = "i64"
+    I32 = "i32"
+    I8 = "i8"
+    BOOL = "bool"
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        return np.dtype(_FORMATS[self][0])
+
+    @property
+    def bits(self) -> int:
+        return _FORMATS[self][1]
+
+    @property
+    def bytes(self) -> int:
+        return -(-self.bits // 8)
+
+    @property
+    def kind(self) -> Kind:
+        return "bool" if self is DType.BOOL else "int" if self.startswith("i") else "float"
+
+    def round(self, values: Any) -> np.ndarray:
+        """`values` as a GPU would store them in this type, held in the type that kernels compute in."""
+        with np.errstate(all="ignore"):
+            return np.asarray(values).astype(self.numpy, copy=False).astype(ARITHMETIC[self.kind].numpy, copy=False)
+
+
+ARITHMETIC: dict[Kind, DType] = {"float": DType.F32, "int": DType.I32, "bool": DType.BOOL}
+TENSOR_DTYPES = (DType.F16, DType.BF16, DType.F32, DType.I32)
+
+_FORMATS: dict[DType, tuple[Any, int]] = {
+    DType.F64: (np.float64, 64),
+    DType.F32: (np.float32, 32),
+    DType.F16: (np.float16, 16),
+    DType.BF16: (ml_dtypes.bfloat16, 16),
+    DType.F8: (ml_dtypes.float8_e4m3fn, 8),
+    DType.BF8: (ml_dtypes.float8_e5m2, 8),
+    DType.F6: (ml_dtypes.float6_e2m3fn, 6),
+    DType.F4: (ml_dtypes.float4_e2m1fn, 4),
+    DType.I64: (np.int64, 64),
+    DType.I32: (np.int32, 32),
+    DType.I8: (np.int8, 8),
+    DType.BOOL: (np.bool_, 8),
+}
+_SPELLINGS = {"half": DType.F16, "float": DType.F32, "double": DType.F64} | {
+    spelling: dtype for dtype in DType for spelling in (dtype.value, dtype.numpy.name)
+}
+
+
+def as_dtype(spelling: object) -> DType:
+    """The type named by a string ("bf16", "fp16", "float32") or by a NumPy or PyTorch dtype."""
+    name = spelling.__name__ if isinstance(spelling, type) else str(spelling)
+    dtype = _SPELLINGS.get(name.lower().removeprefix("torch.").replace("fp", "f"))
+    if dtype is None:
+        raise ArgumentError(f"unsupported dtype {name}; tensors may be {', '.join(TENSOR_DTYPES)}")
+    return dtype

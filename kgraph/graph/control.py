@@ -1,0 +1,120 @@
+"""The control graph, and the order that it gives to operations."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterator
+
+from kgraph.errors import GraphError
+from kgraph.graph import edges, ops
+from kgraph.graph.dims import Choice
+from kgraph.graph.hypergraph import ControlTag, Hypergraph
+
+_RANKS = {kind: rank for rank, kind in enumerate((*edges.SECTIONS, edges.Sequence))}
+_AFTER = _RANKS[edges.Sequence]
+
+
+class Order(Choice):
+    LEFT_FIRST = "left_first"
+    RIGHT_FIRST = "right_first"
+    LEFT_IN_BODY_OF_RIGHT = "left_in_body_of_right"
+    RIGHT_IN_BODY_OF_LEFT = "right_in_body_of_left"
+    UNDEFINED = "undefined"
+
+
+class ControlGraph(Hypergraph):
+    """Which operations run, and in what order."""
+
+    tag_type = ControlTag
+    node_type = ops.Operation
+    edge_type = edges.ControlEdge
+
+    def describe(self, tag: int) -> str:
+        return f"{type(self[tag]).__name__} {tag}"
+
+    def compare(self, left: int, right: int) -> Order:
+        """How two operations are ordered within one trip of the loops around them."""
+        if self.checked_node(left) == self.checked_node(right):
+            raise GraphError(f"cannot compare {self.describe(left)} with itself")
+        above_left, above_right = self._ancestors(left), self._ancestors(right)
+        answers = {Order.LEFT_FIRST if r == _AFTER else Order.RIGHT_IN_BODY_OF_LEFT for r in above_right.get(left, ())}
+        answers |= {
+            Order.RIGHT_FIRST if r == _AFTER else Order.LEFT_IN_BODY_OF_RIGHT for r in above_left.get(right, ())
+        }
+        for common in above_left.keys() & above_right.keys():
+            pairs = [(a, b) for a in above_left[common] for b in above_right[common] if a != b]
+            answers |= {Order.LEFT_FIRST if a < b else Order.RIGHT_FIRST for a, b in pairs}
+        if len(answers) > 1:
+            pair = f"{self.describe(left)} and {self.describe(right)}"
+            raise GraphError(f"the edges order {pair} in contradictory ways: {', '.join(sorted(answers))}")
+        return answers.pop() if answers else Order.UNDEFINED
+
+    def _ancestors(self, node: int) -> dict[int, set[int]]:
+        """Each ancestor, with the ranks of its edges through which it reaches `node`."""
+        found: dict[int, set[int]] = {}
+        stack = [node]
+        while stack:
+            for edge in self.incoming(stack.pop()):
+                (parent,) = self.inputs(edge)
+                if parent not in found:
+                    stack.append(parent)
+                found.setdefault(parent, set()).add(_RANKS[type(self[edge])])
+        return found
+
+    def before(self, node: int) -> list[int]:
+        return self._related(node, Order.LEFT_FIRST)
+
+    def after(self, node: int) -> list[int]:
+        return self._related(node, Order.RIGHT_FIRST)
+
+    def _related(self, node: int, order: Order) -> list[int]:
+        return [other for other in self.nodes() if other != node and self.compare(other, node) is order]
+
+    def inside(self, node: int) -> list[int]:
+        """Every operation within `node`, at any depth, in program order."""
+        return list(self.walk(node))[1:]
+
+    def containing(self, node: int) -> list[int]:
+        """The operations around `node`, innermost first."""
+        return [tag for tag, ranks in self._ancestors(node).items() if ranks != {_AFTER}]
+
+    def section(self, node: int, kind: type[edges.ControlEdge] = edges.Body) -> list[int]:
+        """The operations directly in one section of `node`, in program order. Unordered ones go by tag."""
+        heads = self.children(node, kind)
+        followers: dict[int, list[int]] = {}
+        waiting = dict.fromkeys(heads, 0)
+        stack = list(heads)
+        while stack:
+            op = stack.pop()
+            followers[op] = self.children(op, edges.Sequence)
+            for follower in followers[op]:
+                if follower not in waiting:
+                    stack.append(follower)
+                waiting[follower] = waiting.get(follower, 0) + 1
+        ready = sorted(op for op, count in waiting.items() if not count)
+        order = []
+        while ready:
+            order.append(heapq.heappop(ready))
+            for follower in followers[order[-1]]:
+                waiting[follower] -= 1
+                if not waiting[follower]:
+                    heapq.heappush(ready, follower)
+        if len(order) < len(waiting):
+            raise GraphError(f"the Sequence edges inside {self.describe(node)} form a cycle")
+        return order
+
+    def sections(self, node: int) -> dict[type[edges.ControlEdge], list[int]]:
+        """The sections of `node` that are not empty, in the order in which they run."""
+        kinds = {type(self[edge]) for edge in self.outgoing(node)}
+        return {kind: self.section(node, kind) for kind in edges.SECTIONS if kind in kinds}
+
+    def walk(self, node: int) -> Iterator[int]:
+        """`node` and everything inside it, in program order."""
+        stack, seen = [self.checked_node(node)], set()
+        while stack:
+            op = stack.pop()
+            if op in seen:
+                raise GraphError(f"{self.describe(op)} is in two sections: a Sequence edge may not cross between them")
+            seen.add(op)
+            yield op
+            stack += reversed([child for section in self.sections(op).values() for child in section])

@@ -1,0 +1,173 @@
+"""The coordinate graph, and the evaluation of one index from others."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kgraph.errors import GraphError
+from kgraph.graph import dims, edges
+from kgraph.graph.evaluate import evaluate
+from kgraph.graph.expr import Expr, as_expr, typed_ref
+from kgraph.graph.hypergraph import CoordinateTag, Hypergraph
+from kgraph.graph.sizes import to_sympy
+
+
+class CoordinateGraph(Hypergraph):
+    """How indices derive from each other, and where data lives."""
+
+    tag_type = CoordinateTag
+    node_type = dims.Dimension
+    edge_type = edges.CoordinateEdge
+
+    def forward(self, given: Mapping[int, Any], targets: Sequence[int]) -> list[Any]:
+        """The indices of `targets`, following edges from inputs to outputs.
+
+        Given indices may be ints, NumPy arrays or sympy expressions, and so are the results.
+        """
+        return self._evaluate(given, targets, "forward")
+
+    def reverse(self, given: Mapping[int, Any], targets: Sequence[int]) -> list[Any]:
+        """Like `forward`, following edges from outputs to inputs."""
+        return self._evaluate(given, targets, "reverse")
+
+    def stride(
+        self, given: Mapping[int, Any], target: int, along: int, step: int = 1, direction: str = "reverse"
+    ) -> Any:
+        """The change in `target`, at `given`, when the dimension `along` grows by `step`."""
+        if along not in given or direction not in ("forward", "reverse"):
+            raise GraphError("a stride needs the direction 'forward' or 'reverse', and a given value for `along`")
+        after = self._evaluate({**given, along: given[along] + step}, [target], direction)
+        return after[0] - self._evaluate(given, [target], direction)[0]
+
+    def describe(self, tag: int) -> str:
+        name = getattr(self[tag], "name", "")
+        return f"{type(self[tag]).__name__} {tag}" + (f" ({name})" if name else "")
+
+    def _evaluate(self, given: Mapping[int, Any], targets: Sequence[int], direction: str) -> list[Any]:
+        arrays = {tag: value for tag, value in given.items() if isinstance(value, np.ndarray)}
+        known = {
+            self.checked_node(tag): typed_ref(tag, "int") if tag in arrays else as_expr(value)
+            for tag, value in given.items()
+        }
+        solver = Solver(self, known, (direction,))
+        return [self._plain(solver.index(target), given, arrays) for target in targets]
+
+    def _plain(self, index: Expr, given: Mapping[int, Any], arrays: Mapping[int, np.ndarray]) -> Any:
+        if all(leaf.data in arrays for leaf in index.leaves):
+            return evaluate(index, arrays)
+        sizes = [size for node in self.nodes() for size in (self[node].size, self[node].stride)]
+        symbols = {s.name: s for size in (*sizes, *given.values()) for s in getattr(size, "free_symbols", ())}
+        return to_sympy(index, symbols) if all(leaf.data in symbols for leaf in index.leaves) else index
+
+
+class _Unknown(Exception):
+    """A formula read an index that has not been derived yet."""
+
+
+class Solver:
+    """Derives indices on demand. It works backwards from each target, so it touches only edges on the way."""
+
+    def __init__(self, graph: CoordinateGraph, given: Mapping[int, Expr], directions: Sequence[str]) -> None:
+        self.graph = graph
+        self.values = dict(given)
+        self.directions = directions
+        self.derived_from: dict[int, list[int]] = {}
+        self._undefined: list[str] = []
+
+    def source(self, tag: int) -> Expr | None:
+        """The index of a dimension that has one without any edge."""
+        return None
+
+    def finish(self, tag: int, index: Expr) -> Expr:
+        return index
+
+    def resolve(self, expr: Expr) -> Expr:
+        """`expr` with each dimension that it names replaced by that dimension's index."""
+        return expr.rewrite(lambda leaf: self.known(leaf.data) if leaf.op == "ref" else None)
+
+    def known(self, tag: int) -> Expr:
+        if tag not in self.values:
+            raise _Unknown(tag)
+        return self.values[tag]
+
+    def index(self, target: int) -> Expr:
+        path, dead_ends = {self.graph.checked_node(target): None}, set()
+        while path:
+            tag = next(reversed(path))
+            needed = None if tag in self.values else self._derive(tag, path, dead_ends)
+            if needed is not None:
+                path[needed] = None
+                continue
+            if tag not in self.values:
+                dead_ends.add(tag)
+            del path[tag]
+        if target not in self.values:
+            why = f": {self._undefined[0]}" if self._undefined else " from the indices that are known"
+            raise GraphError(f"cannot evaluate {self.graph.describe(target)}{why}")
+        return self.values[target]
+
+    def trail(self, target: int) -> list[int]:
+        """The dimensions that `target` was derived through."""
+        seen, stack = {target: None}, [target]
+        while stack:
+            fresh = [tag for tag in self.derived_from.get(stack.pop(), ()) if tag not in seen]
+            seen |= dict.fromkeys(fresh)
+            stack += fresh
+        return list(seen)
+
+    def _derive(self, tag: int, path: Mapping[int, None], dead_ends: set[int]) -> int | None:
+        """Give `tag` its index if an edge can, or name the dimension to derive first."""
+        if (index := self.source(tag)) is not None:
+            self.values[tag] = index
+            return None
+        for edge, direction, sources, targets in self._ways_to(tag):
+            ports = [[_Port(self, end) for end in side] for side in (sources, targets)]
+            try:
+                index = getattr(self.graph[edge], direction)(*ports, targets.index(tag))
+            except _Unknown as unknown:
+                if unknown.args[0] in path or unknown.args[0] in dead_ends:
+                    continue
+                return unknown.args[0]
+            if index is not None:
+                self.values[tag], self.derived_from[tag] = self.finish(tag, index), sources
+                return None
+            self._undefined.append(f"{self.graph.describe(edge)} has no {direction} formula")
+        return None
+
+    def _ways_to(self, tag: int) -> Iterator[tuple[int, str, list[int], list[int]]]:
+        graph = self.graph
+        for direction in self.directions:
+            if direction == "forward":
+                for edge in graph.incoming(tag, edges.IndexEdge):
+                    yield edge, direction, graph.inputs(edge), graph.outputs(edge)
+            else:
+                for edge in graph.outgoing(tag, edges.IndexEdge):
+                    yield edge, direction, graph.outputs(edge), graph.inputs(edge)
+
+
+@dataclass
+class _Port:
+    solver: Solver
+    tag: int
+
+    @property
+    def index(self) -> Expr:
+        return self.solver.known(self.tag)
+
+    @property
+    def size(self) -> Expr:
+        return self._attribute("size")
+
+    @property
+    def stride(self) -> Expr:
+        return self._attribute("stride")
+
+    def _attribute(self, name: str) -> Expr:
+        value = getattr(self.solver.graph[self.tag], name)
+        if value is None:
+            raise GraphError(f"{self.solver.graph.describe(self.tag)} needs a {name} for its edge's formula")
+        return self.solver.resolve(as_expr(value))

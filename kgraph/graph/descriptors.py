@@ -1,0 +1,47 @@
+"""The fields from which the copy engine and the matrix units compute shared-memory addresses."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from kgraph.graph.expr import Expr
+
+SWIZZLE_SPANS = (128, 64, 32)
+CHUNK = 16  # the bytes that a swizzle moves as one
+
+
+def swizzled(address: Any, span: int) -> Any:
+    """The hardware's swizzle: the chunk number, within `span` bytes, is xored with the 128-byte line number."""
+    return address ^ (address // 128 % (span // CHUNK) * CHUNK) if span else address
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A tensor as the copy engine sees it. Axes run from the contiguous one outwards."""
+
+    parameter: str
+    sizes: tuple[Expr, ...]
+    strides: tuple[Expr, ...]  # in elements
+    box: tuple[int, ...]
+    swizzle: int  # the span in bytes, or 0
+
+
+@dataclass(frozen=True)
+class MatrixDescriptor:
+    """A 16-bit operand of one matrix instruction, in shared memory. Offsets are in bytes."""
+
+    start: Expr  # from the start of the buffer
+    leading_offset: int
+    stride_offset: int
+    swizzle: int
+    transposed: bool  # M or N is the contiguous axis, rather than K
+
+    def addresses(self, start: int, outer: Any, k: Any) -> Any:
+        """The byte addresses of the elements at M or N position `outer` and K position `k`."""
+        if self.transposed:
+            panel, within = divmod(outer * 2, self.swizzle)
+            offset = panel * self.leading_offset + within + k // 8 * self.stride_offset + k % 8 * self.swizzle
+        else:
+            offset = outer // 8 * self.stride_offset + outer % 8 * self.swizzle + k * 2
+        return swizzled(start + offset, self.swizzle)

@@ -1,0 +1,53 @@
+"""What each operation reads and writes, from its declared roles and its expressions."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from kgraph.graph import dims, edges, ops
+from kgraph.graph.expr import FALSE
+from kgraph.graph.kernel import KernelGraph
+
+STORAGE = (dims.User, dims.LDS, dims.MacroTile, dims.VGPR)
+HARDWARE = (dims.Workgroup, dims.Workitem, dims.Wavefront, dims.Lane)
+_SHARED_BY_CHAINS = (*HARDWARE, dims.Grid, dims.ForLoop, dims.Unroll, dims.VGPR)
+
+
+class Effects(NamedTuple):
+    reads: frozenset[int]
+    writes: frozenset[int]
+
+    @property
+    def touched(self) -> frozenset[int]:
+        return self.reads | self.writes
+
+    def conflicts(self, other: Effects) -> bool:
+        return bool(self.writes & other.touched or other.writes & self.reads)
+
+
+def effects(graph: KernelGraph, op: int) -> Effects:
+    """The dimensions that `op` itself uses, leaving out what it contains and what its addresses depend on."""
+    payload = graph.control[op]
+    links = graph.mapper.of_op(op)
+    reads = {link.dimension for link in links if link.role in payload.reads}
+    writes = {link.dimension for link in links if link.role in payload.writes}
+    reads.update(tag for expression in payload.expressions() for tag in expression.refs)
+    if isinstance(payload, ops.TensorContraction | ops.Multiply) and payload.accumulate is not FALSE:
+        reads |= writes
+    return Effects(frozenset(reads), frozenset(writes))
+
+
+def chain(graph: KernelGraph, start: int) -> tuple[set[int], set[int]]:
+    """The dimensions of the index calculation around `start`: (its own, those that it takes from outside)."""
+    coordinates = graph.coordinates
+    own, outside, stack = {start}, set(), [start]
+    while stack:
+        for edge in coordinates.neighbours(stack.pop()):
+            if isinstance(coordinates[edge], edges.IndexEdge | edges.Axes):
+                for tag in set(coordinates.neighbours(edge)) - own:
+                    if isinstance(coordinates[tag], _SHARED_BY_CHAINS):
+                        outside.add(tag)
+                    else:
+                        own.add(tag)
+                        stack.append(tag)
+    return own, outside

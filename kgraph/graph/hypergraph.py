@@ -1,0 +1,205 @@
+"""The hypergraph under both the coordinate graph and the control graph."""
+
+from __future__ import annotations
+
+import copy
+import numbers
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, Self
+
+import networkx as nx
+
+from kgraph.errors import GraphError
+
+Kinds = type | tuple[type, ...]
+
+
+class Tag(int):
+    """An element's number, which knows the graph that it belongs to."""
+
+    graph: ClassVar[str]
+
+    @classmethod
+    def of(cls, tag: object) -> Self:
+        if isinstance(tag, cls):
+            return tag
+        if isinstance(tag, Tag):
+            raise GraphError(f"{tag} is a {tag.graph} tag, but a {cls.graph} tag is needed here")
+        if not isinstance(tag, numbers.Integral):
+            raise GraphError(f"expected a {cls.graph} tag, not {tag!r}")
+        return cls(int(tag))
+
+
+class CoordinateTag(Tag):
+    graph = "coordinate"
+
+
+class ControlTag(Tag):
+    graph = "control"
+
+
+class Hypergraph:
+    """Nodes and edges are both tagged elements. An edge has ordered lists of input and output nodes.
+
+    Payloads are immutable, so copies share them. The networkx graph is bipartite: node, edge, node.
+    """
+
+    tag_type: ClassVar[type[Tag]]
+    node_type: ClassVar[type]
+    edge_type: ClassVar[type]
+
+    def __init__(self) -> None:
+        self._links = nx.DiGraph()
+        self._payloads: dict[int, Any] = {}
+        self._ends: dict[int, tuple[tuple[int, ...], tuple[int, ...]]] = {}
+        self._last_tag = 0
+        self.edits = 0
+
+    def __len__(self) -> int:
+        return len(self._payloads)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(list(self._payloads))
+
+    def __contains__(self, tag: int) -> bool:
+        return self.tag_type.of(tag) in self._payloads
+
+    def __getitem__(self, tag: int) -> Any:
+        return self._payloads[self.checked(tag)]
+
+    def __setitem__(self, tag: int, payload: Any) -> None:
+        """Give an element a new payload, keeping its tag and links."""
+        expected = self.edge_type if self.is_edge(tag) else self.node_type
+        if not isinstance(payload, expected):
+            raise GraphError(f"the payload of element {tag} must be a {expected.__name__}, not {payload!r}")
+        if self.is_edge(tag):
+            payload.check_arity(*map(len, self._ends[tag]))
+        self._payloads[tag] = payload
+        self.edits += 1
+
+    def checked(self, tag: int) -> int:
+        tag = self.tag_type.of(tag)
+        if tag not in self._payloads:
+            raise GraphError(f"the {self.tag_type.graph} graph has no element {tag}")
+        return tag
+
+    def checked_node(self, tag: int) -> int:
+        if self.is_edge(tag):
+            raise GraphError(f"{self.tag_type.graph} element {tag} is an edge, but a node is needed here")
+        return self.tag_type.of(tag)
+
+    def is_edge(self, tag: int) -> bool:
+        return self.checked(tag) in self._ends
+
+    def add(self, payload: Any, inputs: Sequence[int] = (), outputs: Sequence[int] = ()) -> int:
+        """Add a node, or an edge from `inputs` to `outputs`, and return its tag."""
+        is_edge = isinstance(payload, self.edge_type)
+        if not is_edge and not isinstance(payload, self.node_type):
+            wanted = f"{self.node_type.__name__} and {self.edge_type.__name__}"
+            raise GraphError(f"the {self.tag_type.graph} graph holds {wanted} instances, not {payload!r}")
+        if not is_edge and (inputs or outputs):
+            raise GraphError(f"{type(payload).__name__} is a node; only edges have inputs and outputs")
+        ends = self._checked_ends(payload, inputs, outputs) if is_edge else None
+        self._last_tag += 1
+        tag = self.tag_type(self._last_tag)
+        self._payloads[tag] = payload
+        self.edits += 1
+        self._links.add_node(tag)
+        if ends:
+            self._link(tag, ends)
+        return tag
+
+    def relink(self, edge: int, inputs: Sequence[int] | None = None, outputs: Sequence[int] | None = None) -> None:
+        """Give an edge new inputs, new outputs, or both."""
+        inputs = self.inputs(edge) if inputs is None else inputs
+        outputs = self.outputs(edge) if outputs is None else outputs
+        ends = self._checked_ends(self[edge], inputs, outputs)
+        self.edits += 1
+        self._links.remove_node(edge)
+        self._link(self.checked(edge), ends)
+
+    def remove(self, tag: int) -> None:
+        """Delete an element. A node takes its edges with it, so that none is left with a missing end."""
+        doomed = [tag] if self.is_edge(tag) else [*self.neighbours(tag), tag]
+        self.edits += 1
+        for element in doomed:
+            self._links.remove_node(element)
+            del self._payloads[element]
+            self._ends.pop(element, None)
+
+    def _checked_ends(self, edge: Any, *ends: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        if any(isinstance(end, int) for end in ends):
+            raise GraphError("an edge's inputs and outputs are lists of tags, such as [x]")
+        inputs, outputs = (tuple(map(self.checked_node, end)) for end in ends)
+        edge.check_arity(len(inputs), len(outputs))
+        return inputs, outputs
+
+    def _link(self, edge: int, ends: tuple[tuple[int, ...], tuple[int, ...]]) -> None:
+        self._ends[edge] = ends
+        self._links.add_edges_from([(node, edge) for node in ends[0]] + [(edge, node) for node in ends[1]])
+
+    def _ends_of(self, edge: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        if not self.is_edge(edge):
+            raise GraphError(f"{self.tag_type.graph} element {edge} is a node, but an edge is needed here")
+        return self._ends[edge]
+
+    def inputs(self, edge: int) -> list[int]:
+        return list(self._ends_of(edge)[0])
+
+    def outputs(self, edge: int) -> list[int]:
+        return list(self._ends_of(edge)[1])
+
+    def find(self, kind: Kinds) -> list[int]:
+        """The elements of a kind, in tag order."""
+        return [tag for tag, payload in self._payloads.items() if isinstance(payload, kind)]
+
+    def nodes(self) -> list[int]:
+        return self.find(self.node_type)
+
+    def edges(self) -> list[int]:
+        return self.find(self.edge_type)
+
+    def incoming(self, node: int, kind: Kinds = object) -> list[int]:
+        """The edges of a kind that end at `node`."""
+        return sorted(e for e in self._links.predecessors(self.checked(node)) if isinstance(self._payloads[e], kind))
+
+    def outgoing(self, node: int, kind: Kinds = object) -> list[int]:
+        """The edges of a kind that start at `node`."""
+        return sorted(e for e in self._links.successors(self.checked(node)) if isinstance(self._payloads[e], kind))
+
+    def neighbours(self, tag: int) -> list[int]:
+        """A node's edges, or an edge's nodes."""
+        return sorted({*self.incoming(tag), *self.outgoing(tag)})
+
+    def parents(self, node: int, kind: Kinds = object) -> list[int]:
+        return list(dict.fromkeys(parent for edge in self.incoming(node, kind) for parent in self.inputs(edge)))
+
+    def children(self, node: int, kind: Kinds = object) -> list[int]:
+        return list(dict.fromkeys(child for edge in self.outgoing(node, kind) for child in self.outputs(edge)))
+
+    def roots(self) -> list[int]:
+        return [node for node in self.nodes() if not self._links.pred[node]]
+
+    def leaves(self) -> list[int]:
+        return [node for node in self.nodes() if not self._links.succ[node]]
+
+    def depth_first(self, start: int) -> list[int]:
+        """The elements reachable from `start`, edges included."""
+        return list(nx.dfs_preorder_nodes(self._links, self.checked(start)))
+
+    def breadth_first(self, start: int) -> list[int]:
+        """The elements reachable from `start`, edges included."""
+        return [tag for layer in nx.bfs_layers(self._links, [self.checked(start)]) for tag in layer]
+
+    def topological(self) -> list[int]:
+        """Every element, each after all that lead to it."""
+        try:
+            return list(nx.lexicographical_topological_sort(self._links))
+        except nx.NetworkXUnfeasible:
+            cycle = [tag for tag, _ in nx.find_cycle(self._links) if tag not in self._ends]
+            raise GraphError(f"the {self.tag_type.graph} graph has a cycle through {cycle}") from None
+
+    def copy(self) -> Self:
+        twin = copy.copy(self)
+        twin._links, twin._payloads, twin._ends = self._links.copy(), dict(self._payloads), dict(self._ends)
+        return twin

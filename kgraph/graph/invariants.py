@@ -1,0 +1,114 @@
+"""What must hold of every kernel graph. Passes check these after each rewrite."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+from kgraph.errors import GraphError
+from kgraph.graph import dims, edges, ops
+from kgraph.graph.effects import Effects, effects
+from kgraph.graph.kernel import KernelGraph
+from kgraph.graph.parameters import Access
+
+
+def violations(graph: KernelGraph) -> list[str]:
+    """Each broken invariant, in words. The later checks rely on the earlier ones, and run only if those hold."""
+    try:
+        return (
+            [*_mappings_have_ends(graph), *_one_root(graph), *_every_operation_is_reached(graph)]
+            or [*_roles_are_filled(graph), *_threads_are_counted(graph), *_coordinates_are_set_once(graph)]
+            or [*_accesses_are_declared(graph), *_shapes_agree(graph), *_memory_is_ordered(graph)]
+        )
+    except GraphError as error:
+        return [str(error)]
+
+
+def _mappings_have_ends(graph: KernelGraph) -> Iterator[str]:
+    for link in graph.mapper.connections():
+        if link.op not in graph.control or link.dimension not in graph.coordinates:
+            yield f"the mapping from operation {link.op} to dimension {link.dimension} has lost an end"
+    for op in graph.control.nodes():
+        for tag in {tag for expression in graph.control[op].expressions() for tag in expression.refs}:
+            if tag not in graph.coordinates:
+                yield f"{graph.control.describe(op)} reads dimension {tag}, which does not exist"
+
+
+def _one_root(graph: KernelGraph) -> Iterator[str]:
+    if (roots := graph.control.roots()) != [graph.root]:
+        names = ", ".join(map(graph.control.describe, roots)) or "none"
+        yield f"the Kernel must be the only root, but the roots are: {names}"
+
+
+def _every_operation_is_reached(graph: KernelGraph) -> Iterator[str]:
+    if missed := set(graph.control.nodes()) - set(graph.control.walk(graph.root)):
+        yield f"not inside the Kernel's body: {', '.join(map(graph.control.describe, sorted(missed)))}"
+
+
+def _roles_are_filled(graph: KernelGraph) -> Iterator[str]:
+    for op in graph.control.nodes():
+        payload = graph.control[op]
+        for role in (*payload.reads, *payload.writes):
+            try:
+                graph.mapper.need(op, role)
+            except GraphError as error:
+                yield str(error)
+        if isinstance(payload, ops.SetCoordinate) and len(graph.mapper.of_op(op)) != 1:
+            yield f"{graph.control.describe(op)} must be mapped to exactly one dimension"
+
+
+def _threads_are_counted(graph: KernelGraph) -> Iterator[str]:
+    if not graph.kernel.threads and graph.coordinates.find((dims.Workitem, dims.Wavefront, dims.Lane)):
+        yield "the graph numbers its threads, so its root must count them: ops.Kernel(..., threads=128)"
+
+
+def _coordinates_are_set_once(graph: KernelGraph) -> Iterator[str]:
+    def setting(op: int) -> tuple[object, list[int]]:
+        return graph.control[op], [link.dimension for link in graph.mapper.of_op(op)]
+
+    for outer in graph.control.find(ops.SetCoordinate):
+        for inner in graph.control.section(outer):
+            if setting(inner) == setting(outer):
+                yield f"SetCoordinate {inner} repeats SetCoordinate {outer}, which is directly around it"
+
+
+def _accesses_are_declared(graph: KernelGraph) -> Iterator[str]:
+    for op in graph.control.nodes():
+        for tag in effects(graph, op).touched:
+            if isinstance(graph.coordinates[tag], dims.User):
+                parameter = graph.parameter_of(tag)
+                if not parameter.is_tensor or (tag in effects(graph, op).writes and parameter.access is Access.IN):
+                    declared = f"{parameter.name}, which is declared '{parameter.access}'"
+                    yield f"{graph.control.describe(op)} cannot access {declared}, in this way"
+
+
+def _shapes_agree(graph: KernelGraph) -> Iterator[str]:
+    for tile in graph.coordinates.find(dims.MacroTile):
+        if graph.mapper.of_dimension(tile) and len(graph.shape(tile)) != 2:
+            yield f"{graph.coordinates.describe(tile)} needs two sizes, (rows, columns), not {graph.shape(tile)}"
+            return
+    for op in graph.control.find(ops.Assign):
+        dest = graph.shape(graph.mapper.need(op, "dest"))
+        for shape in map(graph.shape, graph.control[op].expression.refs):
+            if shape and not (dest and all(have in (1, want) for have, want in zip(shape, dest, strict=True))):
+                yield f"{graph.control.describe(op)} cannot broadcast a {shape} operand to {dest}"
+
+
+def _memory_is_ordered(graph: KernelGraph) -> Iterator[str]:
+    """Within a role, two operations that may run in either order must not depend on that order."""
+    control = graph.control
+
+    def combined(op: int) -> Effects:
+        parts = [effects(graph, inner) for inner in control.walk(op)]
+        return Effects(frozenset().union(*(p.reads for p in parts)), frozenset().union(*(p.writes for p in parts)))
+
+    for parent in control.nodes():
+        for section in () if isinstance(control[parent], ops.Parallel) else control.sections(parent).values():
+            if all(b in control.children(a, edges.Sequence) for a, b in itertools.pairwise(section)):
+                continue
+            uses = {op: combined(op) for op in section}
+            for number, first in enumerate(section):
+                for second in section[number + 1 :]:
+                    if uses[first].conflicts(uses[second]) and control.compare(first, second) == "undefined":
+                        pair = f"{control.describe(first)} and {control.describe(second)}"
+                        yield f"{pair} use the same storage but are unordered; add a Sequence edge"

@@ -1,0 +1,122 @@
+"""A kernel graph: a coordinate graph, a control graph and the mapper between them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from os import PathLike
+from typing import TYPE_CHECKING, Any
+
+import networkx as nx
+
+from kgraph.errors import GraphError
+from kgraph.graph import dims, edges, ops
+from kgraph.graph.control import ControlGraph
+from kgraph.graph.coordinates import CoordinateGraph
+from kgraph.graph.mapper import Mapper
+from kgraph.graph.parameters import Parameter
+
+if TYPE_CHECKING:
+    import pydot
+
+
+class KernelGraph:
+    def __init__(self) -> None:
+        self.coordinates = CoordinateGraph()
+        self.control = ControlGraph()
+        self.mapper = Mapper(self.control, self.coordinates)
+
+    def copy(self) -> KernelGraph:
+        """An independent graph with the same tags."""
+        twin = KernelGraph()
+        twin.coordinates, twin.control = self.coordinates.copy(), self.control.copy()
+        twin.mapper = self.mapper.copy(twin.control, twin.coordinates)
+        return twin
+
+    @property
+    def edits(self) -> int:
+        """Grows with every change, so that whatever was derived from the graph can tell that it is stale."""
+        return self.coordinates.edits + self.control.edits + self.mapper.edits
+
+    @property
+    def root(self) -> int:
+        """The tag of the Kernel operation."""
+        kernels = self.control.find(ops.Kernel)
+        if len(kernels) != 1:
+            raise GraphError(f"a kernel graph needs one ops.Kernel at its root, but this one has {len(kernels)}")
+        return kernels[0]
+
+    @property
+    def kernel(self) -> ops.Kernel:
+        return self.control[self.root]
+
+    def update_kernel(self, **changes: Any) -> None:
+        self.control[self.root] = replace(self.kernel, **changes)
+
+    def launch_axes(self) -> list[int]:
+        """The dimensions that a launch enumerates."""
+        links = [link for link in self.mapper.of_op(self.root) if link.role in (dims.Workgroup, dims.Grid)]
+        return [link.dimension for link in sorted(links, key=lambda link: link.axis)]
+
+    def parameter_of(self, user: int) -> Parameter:
+        return self.kernel.parameter(self.coordinates[user].name)
+
+    def axes(self, memory: int) -> list[int]:
+        """The row and column dimensions of a User or LDS; none if it is accessed as a scalar."""
+        return self.coordinates.parents(memory, edges.Axes)
+
+    def shape(self, storage: int) -> tuple[int, ...]:
+        """The shape of the tile that a MacroTile, User or LDS holds; () for a scalar."""
+        payload = self.coordinates[storage]
+        if isinstance(payload, dims.MacroTile):
+            return payload.sizes
+        return tuple(self.coordinates[axis].size for axis in self.axes(storage))
+
+    def validate(self) -> None:
+        """Raise one error that lists every broken invariant."""
+        from kgraph.graph.invariants import violations
+
+        if found := violations(self):
+            raise GraphError("the graph is not a valid kernel:\n  " + "\n  ".join(found))
+
+    def __str__(self) -> str:
+        from kgraph.graph.text import format_graph
+
+        return format_graph(self)
+
+    def __repr__(self) -> str:
+        return f"<KernelGraph: {len(self.coordinates)} coordinate and {len(self.control)} control elements>"
+
+    def to_networkx(self) -> nx.MultiDiGraph:
+        """Every element as a node `("coordinate" or "control", tag)` with a `payload`.
+
+        Links to and from an edge carry their `position` in its lists; the mapper's links carry a `role`.
+        """
+        result = nx.MultiDiGraph()
+        for part in (self.coordinates, self.control):
+            name = part.tag_type.graph
+            result.add_nodes_from(((name, tag), {"payload": part[tag]}) for tag in part)
+            for edge in part.edges():
+                for number, node in enumerate(part.inputs(edge)):
+                    result.add_edge((name, node), (name, edge), position=number)
+                for number, node in enumerate(part.outputs(edge)):
+                    result.add_edge((name, edge), (name, node), position=number)
+        for link in self.mapper.connections():
+            result.add_edge(("control", link.op), ("coordinate", link.dimension), role=link.role, axis=link.axis)
+        return result
+
+    def to_pydot(self, part: str = "both") -> pydot.Dot:
+        """A picture of the "coordinates", the "control" graph, or "both" with the mapper's links."""
+        from kgraph.viz.dot import to_pydot
+
+        return to_pydot(self, part)
+
+    def draw(self, path: str | PathLike[str], part: str = "both") -> None:
+        """Write the picture to a .svg, .png, .pdf or .dot file."""
+        from kgraph.viz.render import draw
+
+        draw(self.to_pydot(part), path)
+
+    def _repr_svg_(self) -> str | None:
+        from kgraph.viz.render import notebook_svg
+
+        return notebook_svg(self.to_pydot())

@@ -1,0 +1,90 @@
+"""The mapper: which dimensions each operation uses."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from kgraph.errors import GraphError
+from kgraph.graph.control import ControlGraph
+from kgraph.graph.coordinates import CoordinateGraph
+from kgraph.graph.dims import Dimension
+from kgraph.graph.hypergraph import ControlTag, CoordinateTag
+
+Role = str | type[Dimension]
+
+
+class Connection(NamedTuple):
+    op: int
+    dimension: int
+    role: Role
+    axis: int
+
+
+def _key(role: Role, axis: int) -> tuple[Role, int]:
+    if isinstance(role, str):
+        return role.lower(), axis
+    if isinstance(role, type) and issubclass(role, Dimension):
+        return role, axis
+    raise GraphError(f"a role is a name such as 'dest' or a kind such as dims.MacroTile, not {role!r}")
+
+
+class Mapper:
+    """A table from (operation, role, axis) to a dimension."""
+
+    def __init__(self, control: ControlGraph, coordinates: CoordinateGraph) -> None:
+        self._control, self._coordinates = control, coordinates
+        self._roles: dict[int, dict[tuple[Role, int], int]] = {}
+        self._users: dict[int, set[int]] = {}
+        self.edits = 0
+
+    def __len__(self) -> int:
+        return sum(map(len, self._roles.values()))
+
+    def connect(self, op: int, dimension: int, role: Role, axis: int = 0) -> None:
+        """Map a role of `op` to `dimension`, in place of whatever it was mapped to."""
+        op, dimension = self._control.checked_node(op), self._coordinates.checked_node(dimension)
+        self.disconnect(op, role, axis)
+        self._roles.setdefault(op, {})[_key(role, axis)] = dimension
+        self._users.setdefault(dimension, set()).add(op)
+
+    def disconnect(self, op: int, role: Role, axis: int = 0) -> None:
+        roles = self._roles.get(ControlTag.of(op), {})
+        self.edits += 1
+        dimension = roles.pop(_key(role, axis), None)
+        if dimension is not None and dimension not in roles.values():
+            self._users[dimension].discard(op)
+
+    def get(self, op: int, role: Role, axis: int = 0) -> int | None:
+        return self._roles.get(ControlTag.of(op), {}).get(_key(role, axis))
+
+    def need(self, op: int, role: Role, axis: int = 0) -> int:
+        """Like `get`, for a role that the operation cannot do without."""
+        dimension = self.get(op, role, axis)
+        if dimension is None:
+            name = repr(role) if isinstance(role, str) else f"dims.{role.__name__}"
+            raise GraphError(f"{self._control.describe(op)} has no dimension in the role {name}; connect one")
+        return dimension
+
+    def of_op(self, op: int) -> list[Connection]:
+        return [Connection(op, dimension, *key) for key, dimension in self._roles.get(ControlTag.of(op), {}).items()]
+
+    def of_dimension(self, dimension: int) -> list[Connection]:
+        users = sorted(self._users.get(CoordinateTag.of(dimension), ()))
+        return [link for op in users for link in self.of_op(op) if link.dimension == dimension]
+
+    def connections(self) -> list[Connection]:
+        return [link for op in sorted(self._roles) for link in self.of_op(op)]
+
+    def purge_op(self, op: int) -> None:
+        for link in self.of_op(op):
+            self.disconnect(op, link.role, link.axis)
+
+    def purge_dimension(self, dimension: int) -> None:
+        for link in self.of_dimension(dimension):
+            self.disconnect(link.op, link.role, link.axis)
+
+    def copy(self, control: ControlGraph, coordinates: CoordinateGraph) -> Mapper:
+        twin = Mapper(control, coordinates)
+        twin._roles = {op: dict(roles) for op, roles in self._roles.items()}
+        twin._users = {dimension: set(users) for dimension, users in self._users.items()}
+        return twin

@@ -1,0 +1,420 @@
+"""Operations: the nodes of the control graph. Where rocRoller has the operation, its name is kept.
+
+Each class declares the mapper roles that it reads and writes. Passes go by those, never by names.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from typing import Any, ClassVar, Self
+
+from kgraph.errors import GraphError
+from kgraph.graph import dims
+from kgraph.graph.descriptors import MatrixDescriptor, TensorMap
+from kgraph.graph.dims import Choice
+from kgraph.graph.expr import FALSE, TRUE, ZERO, Expr, as_expr
+from kgraph.graph.parameters import Parameter
+
+__all__ = [
+    "NOP",
+    "Arrive",
+    "Assign",
+    "Barrier",
+    "Block",
+    "Commit",
+    "ConditionalOp",
+    "DoWhileOp",
+    "Exchange",
+    "ExpectBytes",
+    "Fence",
+    "ForLoopOp",
+    "InitBarrier",
+    "Kernel",
+    "Launch",
+    "LoadLDSTile",
+    "LoadTileDirect2LDS",
+    "LoadTiled",
+    "LoadVGPR",
+    "Multiply",
+    "Operation",
+    "Parallel",
+    "Parameter",
+    "Reduce",
+    "Role",
+    "Scope",
+    "SetCoordinate",
+    "Slice",
+    "StoreLDSTile",
+    "StoreTileFromLDS",
+    "StoreTiled",
+    "StoreVGPR",
+    "TensorContraction",
+    "Transpose",
+    "Wait",
+    "WaitBarrier",
+]
+
+Roles = tuple[str | type[dims.Dimension], ...]
+
+
+class Level(Choice):
+    TILE = "tile"  # an operation acts on a whole tile, at once
+    THREAD = "thread"  # each thread runs every operation on its own registers
+
+
+class Queue(Choice):
+    MATRIX = "matrix"
+    STORE = "store"
+
+
+class FenceKind(Choice):
+    PROXY = "proxy"  # a thread's shared-memory writes, before the copy engine or a matrix unit uses them
+    MATRIX = "matrix"  # a thread's register accesses, before a matrix unit uses those registers
+
+
+class Combine(Choice):
+    ADD = "add"
+    MAX = "max"
+    MIN = "min"
+
+
+_COERCIONS: dict[str, Callable[[Any], Any]] = {
+    "Expr": as_expr,
+    "tuple[Expr, ...]": lambda values: tuple(map(as_expr, values)),
+} | {choice.__name__: choice for choice in (Queue, FenceKind, Combine)}
+
+
+@dataclass(frozen=True)
+class Operation:
+    reads: ClassVar[Roles] = ()
+    writes: ClassVar[Roles] = ()
+    single_thread: ClassVar[bool] = False  # one thread issues it for the whole role
+
+    def __post_init__(self) -> None:
+        for item in fields(self):
+            if coerce := _COERCIONS.get(str(item.type)):
+                vars(self)[item.name] = coerce(getattr(self, item.name))
+
+    def expressions(self) -> list[Expr]:
+        values = [part for value in vars(self).values() for part in (value if isinstance(value, tuple) else (value,))]
+        parts = [value.start if isinstance(value, MatrixDescriptor) else value for value in values]
+        return [part for part in parts if isinstance(part, Expr)]
+
+    def rewritten(self, change: Callable[[Expr], Expr]) -> Self:
+        """A copy with `change` applied to each expression."""
+
+        def visit(value: Any) -> Any:
+            if isinstance(value, MatrixDescriptor):
+                return replace(value, start=change(value.start))
+            if isinstance(value, tuple):
+                return tuple(map(visit, value))
+            return change(value) if isinstance(value, Expr) else value
+
+        return replace(self, **{name: visit(value) for name, value in vars(self).items()})
+
+
+# Structure
+
+
+@dataclass(frozen=True)
+class Kernel(Operation):
+    """The root. It is launched over the dimensions mapped to it as dims.Workgroup or dims.Grid, by axis.
+
+    Unless `level` says otherwise, a kernel that is given `threads` is a thread-level kernel.
+    """
+
+    name: str = "kernel"
+    parameters: tuple[Parameter, ...] = ()
+    threads: int | None = None
+    level: Level | None = None
+    target: str | None = None
+    wave_size: int = 32
+
+    def __post_init__(self) -> None:
+        level = Level(self.level or (Level.THREAD if self.threads else Level.TILE))
+        vars(self).update(parameters=tuple(self.parameters), level=level)
+        if level is Level.THREAD and not self.threads:
+            raise GraphError("a thread-level Kernel needs its number of threads")
+        if len({parameter.name for parameter in self.parameters}) < len(self.parameters):
+            raise GraphError(f"two parameters of kernel {self.name} have the same name")
+
+    def parameter(self, name: str) -> Parameter:
+        for parameter in self.parameters:
+            if parameter.name == name:
+                return parameter
+        names = ", ".join(parameter.name for parameter in self.parameters) or "none"
+        raise GraphError(f"kernel {self.name} has no parameter {name!r}; its parameters are: {names}")
+
+
+class NOP(Operation):
+    """Nothing."""
+
+
+class Scope(Operation):
+    """A lifetime for registers."""
+
+
+class Block(Operation):
+    """A group of operations that stay together."""
+
+
+@dataclass(frozen=True)
+class ForLoopOp(Operation):
+    """Initialize; then, while `condition` holds, Body and ForLoopIncrement. Roles: "dest", dims.ForLoop."""
+
+    condition: Expr = FALSE
+    name: str = ""
+    unroll: bool = False
+
+
+@dataclass(frozen=True)
+class DoWhileOp(Operation):
+    """Body, repeated while `condition` holds."""
+
+    condition: Expr = FALSE
+    name: str = ""
+
+
+@dataclass(frozen=True)
+class ConditionalOp(Operation):
+    """Body where `condition` holds, otherwise Else."""
+
+    condition: Expr = TRUE
+    name: str = ""
+
+
+@dataclass(frozen=True)
+class SetCoordinate(Operation):
+    """Gives its one mapped dimension a value, for the operations that it contains."""
+
+    value: Expr = ZERO
+
+
+class Parallel(Operation):
+    """Runs the Roles in its body at the same time."""
+
+
+@dataclass(frozen=True)
+class Role(Operation):
+    """The program of `threads` threads of the workgroup, each with `registers` registers."""
+
+    name: str
+    first_thread: int
+    threads: int
+    registers: int | None = None
+
+
+@dataclass(frozen=True)
+class Launch(Operation):
+    """In a plan, one run of a kernel. Its tensor arguments are mapped as dims.User, by position."""
+
+    stage: Any  # its `graph` is the kernel
+
+
+# Arithmetic
+
+
+@dataclass(frozen=True)
+class Assign(Operation):
+    """Writes `expression` to each element of "dest". An operand with an axis of length 1 is broadcast."""
+
+    expression: Expr = ZERO
+    writes = ("dest",)
+
+
+class Transpose(Operation):
+    reads, writes = ("source",), ("dest",)
+
+
+@dataclass(frozen=True)
+class Slice(Operation):
+    """Copies the part of "source" that starts at `origin`."""
+
+    origin: tuple[Expr, ...]
+    reads, writes = ("source",), ("dest",)
+
+
+@dataclass(frozen=True)
+class Reduce(Operation):
+    """Combines "source" along `axis`: position p goes to (p // stride) % (the length of "dest" on that axis).
+
+    At thread level each thread combines its own registers, and Exchanges finish the job.
+    """
+
+    combine: Combine
+    axis: int
+    stride: int = 1
+    reads, writes = ("source",), ("dest",)
+
+
+@dataclass(frozen=True)
+class Exchange(Operation):
+    """Combines each register of "dest" with that of the lane whose number differs by xor with `lane_mask`."""
+
+    combine: Combine
+    lane_mask: int
+    reads, writes = ("dest",), ("dest",)
+
+
+@dataclass(frozen=True)
+class TensorContraction(Operation):
+    """dest = lhs @ rhs, added to the old "dest" where `accumulate` holds. An operand is a tile or an LDS.
+
+    At thread level each thread multiplies its own registers. With an `instruction` it is a placeholder
+    for Multiplies, and is asynchronous once `queued`.
+    """
+
+    accumulate: Expr = FALSE
+    transposed: tuple[bool, bool] = (False, False)
+    instruction: str | None = None
+    queued: bool = False
+    reads, writes = ("lhs", "rhs"), ("dest",)
+
+
+@dataclass(frozen=True)
+class Multiply(Operation):
+    """One asynchronous matrix instruction. `lhs` is a descriptor, or the number of its first register."""
+
+    instruction: str
+    accumulate: Expr
+    first_accumulator: Expr
+    lhs: MatrixDescriptor | Expr
+    rhs: MatrixDescriptor
+    reads, writes = ("lhs", "rhs"), ("dest",)
+
+
+# Memory
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transfer(Operation):
+    """Moves a tile between memory and registers. A thread moves `width` registers in one access."""
+
+    memory: ClassVar[type[dims.Dimension]]
+    registers: ClassVar[type[dims.Dimension]] = dims.MacroTile
+
+    origin: tuple[Expr, ...] = (ZERO, ZERO)
+    transposed: bool = False
+    width: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Load(Transfer):
+    fill: Expr = ZERO  # what a masked element reads as
+
+
+@dataclass(frozen=True, kw_only=True)
+class Store(Transfer):
+    atomic: bool = False  # adds to the memory
+    as_matrices: bool = False  # a wavefront stores four 8 x 8 matrices at a time
+
+
+class LoadTiled(Load):
+    memory, reads, writes = dims.User, (dims.User,), (dims.MacroTile,)
+
+
+class StoreTiled(Store):
+    memory, reads, writes = dims.User, (dims.MacroTile,), (dims.User,)
+
+
+class LoadLDSTile(Load):
+    memory, reads, writes = dims.LDS, (dims.LDS,), (dims.MacroTile,)
+
+
+class StoreLDSTile(Store):
+    memory, reads, writes = dims.LDS, (dims.MacroTile,), (dims.LDS,)
+
+
+class LoadVGPR(Load):
+    memory, registers, reads, writes = dims.User, dims.VGPR, (dims.User,), (dims.VGPR,)
+
+
+class StoreVGPR(Store):
+    memory, registers, reads, writes = dims.User, dims.VGPR, (dims.VGPR,), (dims.User,)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BulkCopy(Operation):
+    """The copy engine moves a tile between a User and an LDS.
+
+    At thread level it moves one box of `tensor_map`: the one at the tile position `origin`, which lies
+    `start` bytes into the buffer. The map's axes are mapped as dims.SubDimension.
+    """
+
+    single_thread = True
+
+    tensor_map: TensorMap | None = None
+    origin: tuple[Expr, ...] = (ZERO, ZERO)
+    start: Expr = ZERO
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadTileDirect2LDS(BulkCopy):
+    """Asynchronous once it is mapped to a dims.MBarrier: its bytes then count towards barrier `slot`."""
+
+    slot: Expr = ZERO
+    reads, writes = (dims.User,), (dims.LDS,)
+
+
+class StoreTileFromLDS(BulkCopy):
+    """Asynchronous, on the store queue."""
+
+    reads, writes = (dims.LDS,), (dims.User,)
+
+
+# Synchronisation
+
+
+class Barrier(Operation):
+    """Every thread of the role, or of the workgroup, waits for the others."""
+
+
+@dataclass(frozen=True)
+class Fence(Operation):
+    kind: FenceKind
+
+
+@dataclass(frozen=True)
+class Commit(Operation):
+    """Closes a group of the operations issued to a queue."""
+
+    queue: Queue
+
+
+@dataclass(frozen=True)
+class Wait(Operation):
+    """Waits until at most `pending` committed groups are unfinished. Tiles mapped as "dest" are then ready."""
+
+    queue: Queue
+    pending: int = 0
+
+
+class InitBarrier(Operation):
+    """Starts phase 0 of each slot of its dims.MBarrier."""
+
+    single_thread = True
+
+
+@dataclass(frozen=True)
+class Arrive(Operation):
+    """Each wavefront arrives once at a slot of its dims.MBarrier. The buffers mapped as dims.LDS are given up."""
+
+    slot: Expr
+
+
+@dataclass(frozen=True)
+class ExpectBytes(Operation):
+    """One arrival, which also makes the phase wait for `bytes` bytes of copies."""
+
+    slot: Expr
+    bytes: int
+    single_thread = True
+
+
+@dataclass(frozen=True)
+class WaitBarrier(Operation):
+    """Waits until the phase with this `parity` has ended, at a slot of its dims.MBarrier."""
+
+    slot: Expr
+    parity: Expr

@@ -1,0 +1,84 @@
+"""A kernel's parameters, and what a lowered kernel assumes of its arguments."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kgraph.dtypes import TENSOR_DTYPES, DType, as_dtype
+from kgraph.errors import ArgumentError
+from kgraph.graph.dims import Choice
+from kgraph.graph.sizes import Size
+
+MAX_AXIS = 2**31 - 2**16  # leaves room to round up to whole tiles in 32 bits
+MAX_STRIDE = 2**47
+WIDEST_ACCESS = 16
+MULTIPROCESSORS = "multiprocessors"  # the symbol that a persistent grid is sized by
+
+
+def dense_strides(shape: Sequence[Size]) -> tuple[Size, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+class Access(Choice):
+    SCALAR = "scalar"
+    IN = "in"
+    OUT = "out"
+    INOUT = "inout"
+    ACCUMULATE = "accumulate"
+
+
+@dataclass(frozen=True)
+class Storage:
+    """How a tensor lies in memory, as far as it matters to the choice of instructions."""
+
+    contiguous_axis: int | None = None  # the axis whose stride is 1
+    alignment: int = 1  # bytes that divide the base address and every other stride
+    run: int = 1  # elements that divide the length of the contiguous axis
+    nonempty: bool = False
+
+    @classmethod
+    def of(cls, shape: Sequence[int], strides: Sequence[int], dtype: DType, address: int = 0) -> Storage:
+        """The most that can be assumed of one array."""
+        if 0 in shape or not shape or min(strides) < 0:
+            return cls()
+        # The stride of an axis of length 1 is never used, so that axis can pass for contiguous or aligned.
+        unit = [axis for axis, size in enumerate(shape) if size > 1 and strides[axis] == 1]
+        unit = unit or [axis for axis, size in enumerate(shape) if size == 1]
+        if not unit:
+            return cls(nonempty=True)
+        others = [strides[axis] * dtype.bytes for axis, size in enumerate(shape) if size > 1 and axis != unit[-1]]
+        run = math.gcd(WIDEST_ACCESS // dtype.bytes, shape[unit[-1]])
+        return cls(unit[-1], math.gcd(WIDEST_ACCESS, address, *others), run, nonempty=True)
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One parameter of a kernel. Strides count elements, and default to row-major with no gaps."""
+
+    name: str
+    access: Access
+    dtype: DType = DType.F32
+    shape: tuple[Size, ...] = ()
+    strides: tuple[Size, ...] = ()
+    storage: Storage = Storage()
+
+    def __post_init__(self) -> None:
+        access, dtype, shape = Access(self.access), as_dtype(self.dtype), tuple(self.shape)
+        strides = tuple(self.strides) or dense_strides(shape)
+        narrow = access in (Access.SCALAR, Access.ACCUMULATE)
+        allowed = (DType.F32, DType.I32) if narrow else TENSOR_DTYPES
+        if dtype not in allowed:
+            raise ArgumentError(f"{self.name} is {dtype}, but {access} parameters may be {', '.join(allowed)}")
+        if len(strides) != len(shape):
+            raise ArgumentError(f"{self.name} has {len(shape)} axes but {len(strides)} strides")
+        vars(self).update(access=access, dtype=dtype, shape=shape, strides=strides)
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.access is not Access.SCALAR
+
+    @property
+    def is_written(self) -> bool:
+        return self.access not in (Access.SCALAR, Access.IN)

@@ -1,0 +1,75 @@
+"""Conversions between sympy, in which sizes are written, and index expressions."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import lru_cache, reduce
+from typing import Any, TypeAlias
+
+import sympy
+
+from kgraph.errors import GraphError
+from kgraph.graph.expr import Expr, apply, ceil_div, const, symbol
+
+Size: TypeAlias = Any
+"""An int or a sympy expression; or an `Expr`, where a size depends on an index or a loaded value."""
+
+_FOLDS = {sympy.Add: "add", sympy.Mul: "mul", sympy.Min: "min", sympy.Max: "max", sympy.Mod: "mod"}
+
+
+def from_sympy(size: Any) -> Expr:
+    if not isinstance(size, sympy.Basic):
+        raise GraphError(f"{size!r} is not a number, a sympy expression or a kgraph expression")
+    return _convert(size)
+
+
+@lru_cache(maxsize=4096)
+def _convert(size: Any) -> Expr:
+    if size.is_number and size.is_extended_real:
+        return const(int(size) if size.is_Integer else float(size))
+    if size.is_Symbol:
+        return symbol(size.name)
+    if size.func in (sympy.floor, sympy.ceiling):
+        numerator, denominator = map(_convert, size.args[0].as_numer_denom())
+        return numerator // denominator if size.func is sympy.floor else ceil_div(numerator, denominator)
+    if size.func in _FOLDS:
+        return reduce(lambda a, b: apply(_FOLDS[size.func], a, b), map(_convert, size.args))
+    if size.is_Pow and size.exp.is_negative:
+        return 1 / _convert(size.base**-size.exp)
+    if size.is_Pow and size.exp is sympy.S.Half:
+        return apply("sqrt", _convert(size.base))
+    if size.is_Pow and size.exp.is_Integer:
+        return reduce(lambda a, b: a * b, [_convert(size.base)] * int(size.exp))
+    raise GraphError(f"cannot use {size} as a size; sizes are made of +, *, floor, ceiling, Min and Max")
+
+
+def to_sympy(expr: Expr, symbols: Mapping[str, Any]) -> Any:
+    """An integer expression in sympy. A remainder is written with floor, because sympy miscomputes nested Mod."""
+    args = [to_sympy(arg, symbols) for arg in expr.args]
+    match expr.op:
+        case "const":
+            return sympy.true if expr.data is True else sympy.false if expr.data is False else sympy.Integer(expr.data)
+        case "symbol":
+            return symbols[expr.data]
+        case "sum":
+            return sympy.Add(*(arg * factor for arg, factor in zip(args, expr.data[0], strict=True)), expr.data[1])
+        case "floordiv":
+            return sympy.floor(args[0] / args[1])
+        case "mod":
+            return args[0] - args[1] * sympy.floor(args[0] / args[1])
+        case "where":
+            return sympy.Piecewise((args[1], args[0]), (args[2], True))
+    functions = {"mul": sympy.Mul, "min": sympy.Min, "max": sympy.Max, "lt": sympy.Lt, "eq": sympy.Eq}
+    functions |= {"and": sympy.And, "or": sympy.Or, "not": sympy.Not, "xor": sympy.Function("xor")}
+    return functions[expr.op](*args)
+
+
+def size_symbol(name: str) -> Any:
+    return sympy.Symbol(name, integer=True, nonnegative=True)
+
+
+def tile_count(size: Size, tile: int) -> Size:
+    """How many tiles cover `size`, in the same kind of number."""
+    if tile == 1:
+        return size
+    return sympy.ceiling(size / tile) if isinstance(size, sympy.Basic) else (size + (tile - 1)) // tile

@@ -1,0 +1,64 @@
+"""The builder: a Python function over tiles becomes a kernel graph.
+
+@lang.kernel(a=lang.In("M K", "f16"), b=lang.In("K N", "f16"), d=lang.Out("M N", "f16"))
+def gemm(a, b, d):
+    i, j = lang.grid(d.shape[0], tile=128), lang.grid(d.shape[1], tile=128)
+    total = lang.zeros(i, j)
+    for k in lang.loop(a.shape[1], tile=64):
+        total += a[i, k] @ b[k, j]
+    d[i, j] = total
+"""
+
+from kgraph.lang.control import Span, grid, loop, when
+from kgraph.lang.functions import (
+    cos,
+    erf,
+    exp,
+    exp2,
+    full,
+    log,
+    log2,
+    maximum,
+    minimum,
+    rsqrt,
+    sin,
+    sqrt,
+    tanh,
+    through_shared,
+    where,
+    zeros,
+)
+from kgraph.lang.program import Accumulate, In, InOut, Out, Scalar, kernel
+from kgraph.lang.tensors import Tensor
+from kgraph.lang.values import Value
+
+__all__ = [
+    "Accumulate",
+    "In",
+    "InOut",
+    "Out",
+    "Scalar",
+    "Span",
+    "Tensor",
+    "Value",
+    "cos",
+    "erf",
+    "exp",
+    "exp2",
+    "full",
+    "grid",
+    "kernel",
+    "log",
+    "log2",
+    "loop",
+    "maximum",
+    "minimum",
+    "rsqrt",
+    "sin",
+    "sqrt",
+    "tanh",
+    "through_shared",
+    "when",
+    "where",
+    "zeros",
+]

@@ -1,0 +1,65 @@
+"""New tiles, and element-wise functions. Each takes tiles, scalars and Python numbers, and broadcasts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from kgraph.errors import BuildError
+from kgraph.graph import ops
+from kgraph.graph.expr import cast
+from kgraph.lang.control import Span, checked_tile
+from kgraph.lang.trace import current
+from kgraph.lang.values import Value, as_value, elementwise, register_dtype
+from kgraph.transforms.arrangements import add_buffer
+
+
+def full(value: Any, *shape: Span | int, dtype: object = "f32") -> Value:
+    """A variable that starts as `value`: a tile with these two sides, or a scalar with none."""
+    if len(shape) not in (0, 2):
+        raise BuildError(f"a tile has two sides and a scalar none, but {len(shape)} were given")
+    sizes = tuple(side.size if isinstance(side, Span) else checked_tile(side) for side in shape)
+    result = Value.allocate(sizes, register_dtype(dtype))
+    result[...] = value if isinstance(value, Value) else cast(as_value(value).expr, result.dtype)
+    return result
+
+
+def zeros(*shape: Span | int, dtype: object = "f32") -> Value:
+    return full(0, *shape, dtype=dtype)
+
+
+def through_shared(tile: Value) -> Value:
+    """A copy of `tile` made through shared memory, after which other threads may hold its elements."""
+    if not tile.shape or tile.dtype.kind == "bool":
+        raise BuildError(f"through_shared takes a tile of numbers, not {tile!r}")
+    trace, result = current(), Value.allocate(tile.shape, tile.dtype)
+    buffer = add_buffer(trace.graph, "shared", tile.shape, tile.dtype)
+    trace.emit(ops.StoreLDSTile(), tile=tile.stored(), lds=buffer)
+    trace.emit(ops.LoadLDSTile(), lds=buffer, tile=result.stored())
+    return result
+
+
+def where(condition: Any, a: Any, b: Any) -> Value:
+    return elementwise("where", condition, a, b)
+
+
+def maximum(a: Any, b: Any) -> Value:
+    """The larger of the two; where one is NaN, the other."""
+    return elementwise("max", a, b)
+
+
+def minimum(a: Any, b: Any) -> Value:
+    """The smaller of the two; where one is NaN, the other."""
+    return elementwise("min", a, b)
+
+
+def _function(name: str) -> Callable[[Any], Value]:
+    def function(x: Any) -> Value:
+        return elementwise(name, x)
+
+    function.__name__ = function.__qualname__ = name
+    return function
+
+
+exp, exp2, log, log2, sqrt, rsqrt = map(_function, ("exp", "exp2", "log", "log2", "sqrt", "rsqrt"))
+tanh, erf, sin, cos = map(_function, ("tanh", "erf", "sin", "cos"))

@@ -1,0 +1,75 @@
+"""Whole-kernel rewrites. Each takes a graph and returns a new one, or raises `NotApplicable` and says why."""
+
+from kgraph.errors import NotApplicable
+from kgraph.passes.barriers import insert_barriers
+from kgraph.passes.channels import pipeline_copies
+from kgraph.passes.copies import select_bulk_copies, stage_stores
+from kgraph.passes.epilogue import fuse_epilogue
+from kgraph.passes.layouts import assign_layouts, widen_thread_tiles
+from kgraph.passes.matrix import select_matrix_instructions, skip_zeroing
+from kgraph.passes.pipeline import History, Pipeline, Step
+from kgraph.passes.schedules import prefetch_copies, specialize_warps
+from kgraph.passes.specialization import specialize
+from kgraph.passes.staging import load_fragments, stage_operands, swizzle_shared
+from kgraph.passes.threads import allocate_shared, lower_to_threads
+from kgraph.passes.waits import insert_waits
+from kgraph.passes.workgroups import distribute_workgroups, group_tiles, persist
+from kgraph.targets import DEFAULT_TARGET
+
+__all__ = [
+    "History",
+    "NotApplicable",
+    "Pipeline",
+    "Step",
+    "allocate_shared",
+    "assign_layouts",
+    "default_pipeline",
+    "distribute_workgroups",
+    "fuse_epilogue",
+    "group_tiles",
+    "insert_barriers",
+    "insert_waits",
+    "load_fragments",
+    "lower_to_threads",
+    "persist",
+    "pipeline_copies",
+    "prefetch_copies",
+    "select_bulk_copies",
+    "select_matrix_instructions",
+    "skip_zeroing",
+    "specialize",
+    "specialize_warps",
+    "stage_operands",
+    "stage_stores",
+    "swizzle_shared",
+    "widen_thread_tiles",
+]
+
+
+def default_pipeline(target: str = DEFAULT_TARGET) -> Pipeline:
+    """Every pass, in order, from a tile-level graph to a thread-level one."""
+    return Pipeline(
+        (
+            Step(specialize, {"target": target}, optimising=False),
+            Step(distribute_workgroups, optimising=False),
+            Step(group_tiles),
+            Step(stage_operands, optimising=False),
+            Step(swizzle_shared),
+            Step(select_matrix_instructions),
+            Step(skip_zeroing),
+            Step(select_bulk_copies),
+            Step(persist, {"only_with_copies": True}),
+            Step(fuse_epilogue),
+            Step(stage_stores),
+            Step(load_fragments, optimising=False),
+            Step(widen_thread_tiles),
+            Step(assign_layouts, optimising=False),
+            Step(pipeline_copies),
+            Step(specialize_warps),
+            Step(insert_waits, optimising=False),
+            Step(prefetch_copies),
+            Step(insert_barriers, optimising=False),
+            Step(allocate_shared, optimising=False),
+            Step(lower_to_threads, optimising=False),
+        )
+    )

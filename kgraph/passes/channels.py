@@ -1,0 +1,127 @@
+"""Rings of buffers between bulk copies and the operations that use them.
+
+A channel's `full` barrier says that a slot has been filled, and its `empty` barrier that every wavefront
+has finished with it. Each of its three steps counts its own turns, so passes can move them apart.
+"""
+
+from __future__ import annotations
+
+import math
+
+from kgraph.analysis.dataflow import Dataflow
+from kgraph.analysis.shared import check_shared_limit, shared_bytes, shared_memory
+from kgraph.dtypes import DType
+from kgraph.errors import NotApplicable
+from kgraph.graph import dims, ops
+from kgraph.graph.expr import ZERO, ref
+from kgraph.graph.kernel import KernelGraph
+from kgraph.passes.base import check_count, compute_threads, kernel_pass
+from kgraph.targets import target_of
+from kgraph.transforms.arrangements import add_slots
+from kgraph.transforms.editing import add_op, detach, insert_after, insert_before, prepend, update_op
+
+_MOST_USEFUL_STAGES = 6
+_SPARE_BYTES = 1024  # for barriers and alignment
+
+
+@kernel_pass
+def pipeline_copies(graph: KernelGraph, stages: int | None = None) -> None:
+    """Give the bulk copies of innermost loops a ring of `stages` buffers; by default, as many as fit.
+
+    buffer = copy; use buffer   becomes   wait empty; copy to slot; wait full; use slot; arrive at empty
+
+    specialize_warps or prefetch_copies then lets the copies run ahead.
+    """
+    flow = Dataflow(graph)
+    copies = unsynchronised_copies(flow)
+    looped = [
+        copy
+        for copy in copies
+        if any(isinstance(graph.control[outer], ops.ForLoopOp) for outer in flow.around(copy))
+        and not any(flow.beside(copy, other) not in (None, other) for other in copies)
+    ]
+    if not looped:
+        raise NotApplicable("no loop holds a bulk copy")
+    stage_bytes = sum(shared_bytes(graph, graph.mapper.need(copy, dims.LDS)) for copy in looped)
+    fitting = 1 + (target_of(graph).shared_bytes - _SPARE_BYTES - shared_memory(graph).total) // stage_bytes
+    stages = max(1, min(fitting, _MOST_USEFUL_STAGES)) if stages is None else stages
+    check_count("the number of stages", stages, 64)
+    add_channels(flow, {copy: stages if copy in looped else 1 for copy in copies})
+    check_shared_limit(graph, f"num_stages={fitting} would fit." if fitting > 0 else "A smaller tile would fit.")
+
+
+def unsynchronised_copies(flow: Dataflow) -> list[int]:
+    return [op for op in flow.find(ops.LoadTileDirect2LDS) if flow.graph.mapper.get(op, dims.MBarrier) is None]
+
+
+def add_channels(flow: Dataflow, stages: dict[int, int]) -> None:
+    """Copies that the same operation is first to use share a channel."""
+    graph = flow.graph
+    groups: list[list[int]] = []
+    for copy in stages:
+        user = _users(flow, [copy])[0]
+        group = next((g for g in groups if _users(flow, g)[0] == user and all(flow.can_move(c, copy) for c in g)), None)
+        if group is None:
+            groups.append(group := [])
+        group.append(copy)
+    setup = [op for copies in groups for op in _add_channel(flow, copies, stages[copies[0]])]
+    setup += [add_op(graph, ops.Fence(ops.FenceKind.PROXY)), add_op(graph, ops.Barrier())]
+    prepend(graph, graph.root, [add_op(graph, ops.Block(), setup)])
+
+
+def _users(flow: Dataflow, copies: list[int]) -> list[int]:
+    """The operations beside the copies that are, or contain, readers of their buffers."""
+    readers = [op for copy in copies for op in flow.readers[flow.graph.mapper.need(copy, dims.LDS)]]
+    return sorted(filter(None, (flow.beside(copies[0], op) for op in readers)), key=flow.rank.__getitem__)
+
+
+def _add_channel(flow: Dataflow, copies: list[int], stages: int) -> list[int]:
+    graph, coordinates = flow.graph, flow.graph.coordinates
+    buffers = [graph.mapper.need(copy, dims.LDS) for copy in copies]
+    name = "".join(graph.coordinates[graph.mapper.need(copy, dims.User)].name for copy in copies)
+    waves = compute_threads(graph) // graph.kernel.wave_size
+    full = coordinates.add(dims.MBarrier(1, size=stages, name=f"{name}_full"))
+    empty = coordinates.add(dims.MBarrier(waves, size=stages, name=f"{name}_empty"))
+    filled, used, freed = counters = [
+        coordinates.add(dims.VGPR(DType.I32, size=2 * stages, name=f"{name}_{step}"))
+        for step in ("filled", "used", "freed")
+    ]
+    slot = coordinates.add(dims.VGPR(DType.I32, size=stages, name=f"{name}_slot"))
+
+    def turn(counter: int, *steps: int) -> int:
+        advance = add_op(graph, ops.Assign((ref(counter) + 1) % (2 * stages)), dest=counter)
+        return add_op(graph, ops.Block(), [*steps, advance])
+
+    def take_slot(counter: int, barrier: int, first_lap_is_free: bool) -> list[int]:
+        lap = ref(counter) // stages
+        parity = 1 - lap if first_lap_is_free else lap
+        choose = add_op(graph, ops.Assign(ref(counter) % stages), dest=slot)
+        return [choose, add_op(graph, ops.WaitBarrier(ref(slot), parity), barrier=barrier)]
+
+    size = sum(math.prod(graph.shape(buffer)) * coordinates[buffer].dtype.bytes for buffer in buffers)
+    expect = add_op(graph, ops.ExpectBytes(ref(slot), size), barrier=full)
+    release = add_op(graph, ops.Arrive(ref(freed) % stages), barrier=empty)
+    users = _users(flow, copies)
+    for number, (copy, buffer) in enumerate(zip(copies, buffers, strict=True)):
+        add_slots(graph, buffer, slot)
+        update_op(graph, copy, slot=ref(slot))
+        graph.mapper.connect(copy, full, dims.MBarrier)
+        graph.mapper.connect(release, buffer, dims.LDS, number)
+    fill = turn(filled, *take_slot(filled, empty, True), expect)
+    insert_before(graph, copies[-1], [fill])
+    insert_after(graph, expect, [detach(graph, copy) for copy in copies])
+    insert_before(graph, users[0], [turn(used, *take_slot(used, full, False))])
+    insert_after(graph, users[-1], [turn(freed, release)])
+    starts = [add_op(graph, ops.Assign(ZERO), dest=counter) for counter in counters]
+    return [*starts, *(add_op(graph, ops.InitBarrier(), barrier=barrier) for barrier in (full, empty))]
+
+
+def steps_with(flow: Dataflow, kind: type[ops.Operation]) -> list[int]:
+    """The channels' Blocks around operations of a kind: copies to fill, Arrive to release, InitBarrier to set up."""
+    parents = dict.fromkeys(flow.parent[op] for op in flow.find(kind))
+    return [block for block in parents if isinstance(flow.graph.control[block], ops.Block)]
+
+
+def stages_of(graph: KernelGraph, step: int) -> int:
+    barriers = filter(None, (graph.mapper.get(op, dims.MBarrier) for op in graph.control.inside(step)))
+    return graph.coordinates[next(barriers)].size

@@ -1,0 +1,196 @@
+"""Handing tile loads and stores to the copy engine."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from kgraph.analysis.assumptions import Assumptions
+from kgraph.analysis.dataflow import Dataflow
+from kgraph.analysis.shared import byte_addresses
+from kgraph.dtypes import DType
+from kgraph.errors import NotApplicable
+from kgraph.graph import dims, edges, ops
+from kgraph.graph.descriptors import SWIZZLE_SPANS, TensorMap, swizzled
+from kgraph.graph.expr import ZERO, Expr, ref
+from kgraph.graph.indexing import Indexer, positions
+from kgraph.graph.kernel import KernelGraph
+from kgraph.graph.parameters import Access
+from kgraph.passes.base import kernel_pass
+from kgraph.targets import target_of
+from kgraph.transforms import remove_op
+from kgraph.transforms.arrangements import add_buffer, add_slots, swizzle_buffer
+from kgraph.transforms.editing import add_op, append, prepend, replace_op, update_dimension, update_op, wrap
+from kgraph.transforms.loops import unrolled_loop
+
+_BOX_ALIGNMENT = 128
+
+
+class _Mapping(NamedTuple):
+    tensor_map: TensorMap
+    axes: list[int]  # the SubDimensions, in the map's order
+    along: int  # the tile axis that is contiguous
+
+
+def _tensor_mapping(indexer: Indexer, user: int, buffer: int, storing: bool = False) -> _Mapping:
+    """The tensor map that moves a tile just as the coordinate edges do, or the reason why there is none."""
+    graph = indexer.graph
+    target, parameter = target_of(graph), graph.parameter_of(user)
+    engine, name, item = target.copy_engine, parameter.name, parameter.dtype.bytes
+    if engine is None:
+        raise NotApplicable(f"{target.name} has no copy engine")
+    along, shape = indexer.contiguous_axis(user), graph.shape(user)
+    if along is None or parameter.storage.alignment < engine.alignment:
+        raise NotApplicable(f"the rows of {name} are not contiguous and aligned to {engine.alignment} bytes")
+    indices = _box_indices(indexer, user, along)
+    axes = list(indices)
+    sizes = tuple(map(indexer.size, axes))
+    strides = tuple(indexer.resolve(graph.coordinates[axis].stride) for axis in axes)
+    aligned = [indices[axes[0]] - positions(shape)[along], *strides[1:], *sizes[: 1 if storing else 0]]
+    if not all(Assumptions(graph.kernel).divides(engine.alignment // item, value) for value in aligned):
+        raise NotApplicable(f"tiles of {name} do not start, and end, on multiples of {engine.alignment} bytes")
+    if storing and any(index.lo < 0 for index in indices.values()):
+        raise NotApplicable(f"a store to {name} may start before the tensor does")
+    span, width = _box_arrangement(indexer, buffer, along)
+    box = (width, shape[1 - along], *[1] * len(axes))[: len(axes)]
+    if len(axes) > engine.max_rank or max(box) > engine.max_box or width * item % engine.alignment:
+        raise NotApplicable(f"a box of {box} from {name} is beyond the copy engine")
+    return _Mapping(TensorMap(name, sizes, strides, box, span), axes, along)
+
+
+def _box_indices(indexer: Indexer, user: int, along: int) -> dict[int, Expr]:
+    """Each tensor axis with its index: first the contiguous one, then the one that the tile's lines run down."""
+    graph, place = indexer.graph, positions(indexer.graph.shape(user))
+    every = indexer.indices(user, place)
+    indices = {tag: index for tag, index in every.items() if isinstance(graph.coordinates[tag], dims.SubDimension)}
+    strided = {*graph.coordinates.children(user, edges.Split), *graph.coordinates.parents(user, edges.Join)}
+    moving = []
+    for step in (place[axis] for axis in (along, 1 - along) if place[axis] is not ZERO):
+        users = [tag for tag, index in indices.items() if step in index.leaves]
+        if (
+            len(users) != 1
+            or any(p.op == "position" for p in (indices[users[0]] - step).leaves)
+            or strided != set(indices)
+        ):
+            raise NotApplicable(f"the tile of {graph.coordinates[user].name} is not a box of the tensor")
+        moving += users
+    return {tag: indices[tag] for tag in [*moving, *reversed(indices)]}
+
+
+def _box_arrangement(indexer: Indexer, buffer: int, along: int) -> tuple[int, int]:
+    """The swizzle span and box width with which the engine fills a buffer as its edges say."""
+    payload, table = indexer.graph.coordinates[buffer], byte_addresses(indexer, buffer)
+    table, item = table if along else table.T, payload.dtype.bytes
+    line, column = np.ogrid[: table.shape[0], : table.shape[1]]
+    for span in (*SWIZZLE_SPANS, 0):
+        width = span // item or table.shape[1]
+        starts = table[0, column - column % width]
+        filled = swizzled(starts + (line * width + column % width) * item, span)
+        if not np.any(starts % _BOX_ALIGNMENT) and payload.alignment >= 8 * span and np.array_equal(filled, table):
+            return span, width
+    raise NotApplicable(f"the copy engine cannot make the layout of {indexer.graph.coordinates.describe(buffer)}")
+
+
+def _align(graph: KernelGraph, buffer: int) -> None:
+    update_dimension(graph, buffer, alignment=max(graph.coordinates[buffer].alignment, _BOX_ALIGNMENT))
+
+
+@kernel_pass
+def select_bulk_copies(graph: KernelGraph) -> None:
+    """Let the copy engine (TMA) fill the buffers of products, with no registers in between.
+
+    a = load; buffer = a   becomes   buffer = bulk load
+    """
+    flow, indexer = Dataflow(graph), Indexer(graph)
+    refusals, found = [], False
+    for store in flow.find(ops.StoreLDSTile):
+        tile, buffer = (graph.mapper.need(store, role) for role in (dims.MacroTile, dims.LDS))
+        load = flow.definition(tile)
+        feeds_products = all(isinstance(graph.control[op], ops.TensorContraction) for op in flow.readers[buffer])
+        if not (load and isinstance(graph.control[load], ops.LoadTiled) and feeds_products):
+            continue
+        user = graph.mapper.need(load, dims.User)
+        try:
+            if graph.parameter_of(user).access is not Access.IN or graph.control[load].fill.constant != 0:
+                raise NotApplicable(f"{graph.parameter_of(user).name} is also written, or is not filled with zeros")
+            used_here = all(flow.beside(store, op) and flow.rank[op] > flow.rank[store] for op in flow.readers[buffer])
+            if flow.writers[buffer] != [store] or not used_here or not flow.can_move(load, store):
+                raise NotApplicable(f"{graph.coordinates.describe(buffer)} is not simply filled and then used")
+            _tensor_mapping(indexer, user, buffer)
+        except NotApplicable as refusal:
+            refusals.append(str(refusal))
+            continue
+        _align(graph, buffer)
+        replace_op(graph, store, [add_op(graph, ops.LoadTileDirect2LDS(), user=user, lds=buffer)])
+        if flow.readers[tile] == [store]:
+            remove_op(graph, load)
+        found = True
+    if not found:
+        raise NotApplicable("; ".join(refusals) or "no loaded tile is staged for a product")
+
+
+@kernel_pass
+def stage_stores(graph: KernelGraph) -> None:
+    """Send results through shared memory to the copy engine, since a matrix unit's layout stores poorly.
+
+    store c   becomes   wait until a buffer is free; buffer = c; bulk store buffer
+    """
+    if not any(graph.control[op].instruction for op in graph.control.find(ops.TensorContraction)):
+        raise NotApplicable("no result comes from a matrix unit")
+    flow, refusals = Dataflow(graph), []
+    stores = flow.find(ops.StoreTiled)
+    for store in stores:
+        try:
+            _stage_store(flow, store)
+        except NotApplicable as refusal:
+            refusals.append(str(refusal))
+    if len(refusals) == len(stores):
+        raise NotApplicable("; ".join(refusals) or "the kernel stores no tile")
+    append(graph, graph.root, [add_op(graph, ops.Wait(ops.Queue.STORE))])
+
+
+def _stage_store(flow: Dataflow, store: int) -> None:
+    graph = flow.graph
+    user, tile = (graph.mapper.need(store, role) for role in (dims.User, dims.MacroTile))
+    parameter, shape = graph.parameter_of(user), graph.shape(tile)
+    if (
+        flow.writers[flow.storage(user)] != [store]
+        or parameter.access is not Access.OUT
+        or flow.readers[flow.storage(user)]
+    ):
+        raise NotApplicable(f"{parameter.name} is accessed in other places too")
+    along = Indexer(graph).contiguous_axis(user)
+    if along is None or min(shape) == 1:
+        raise NotApplicable(f"the tile of {parameter.name} has no contiguous rows")
+    buffer = add_buffer(graph, f"{parameter.name}_shared", shape, parameter.dtype, along)
+    swizzle_buffer(graph, buffer, along)
+    _tensor_mapping(Indexer(graph), user, buffer, storing=True)
+    _align(graph, buffer)
+    slots = 2 if getattr(graph.control[flow.parent[store]], "unroll", False) else 1
+    sequence = [add_op(graph, ops.Wait(ops.Queue.STORE, slots - 1))]
+    if slots > 1:
+        slot = graph.coordinates.add(dims.VGPR(DType.I32, size=slots, name=f"{parameter.name}_slot"))
+        add_slots(graph, buffer, slot)
+        prepend(graph, graph.root, [add_op(graph, ops.Assign(ZERO), dest=slot)])
+        sequence.append(add_op(graph, ops.Assign((ref(slot) + 1) % slots), dest=slot))
+    sequence.append(add_op(graph, ops.StoreLDSTile(), tile=tile, lds=buffer))
+    sequence.append(add_op(graph, ops.StoreTileFromLDS(), lds=buffer, user=user))
+    replace_op(graph, store, [*sequence, add_op(graph, ops.Commit(ops.Queue.STORE))])
+
+
+def lower_copy(graph: KernelGraph, copy: int) -> None:
+    """Give a bulk copy its tensor map, and an unrolled loop over the tile's boxes."""
+    user, buffer = (graph.mapper.need(copy, role) for role in (dims.User, dims.LDS))
+    storing = isinstance(graph.control[copy], ops.StoreTileFromLDS)
+    tensor_map, axes, along = _tensor_mapping(Indexer(graph), user, buffer, storing)
+    origin = [ZERO, ZERO]
+    if (boxes := graph.shape(buffer)[along] // tensor_map.box[0]) > 1:
+        box, loop = unrolled_loop(graph, boxes, "box")
+        wrap(graph, copy, loop)
+        origin[along] = ref(box) * tensor_map.box[0]
+    indexer = Indexer(graph)
+    start = indexer.address(buffer, [indexer.resolve(index) for index in origin]).offset
+    update_op(graph, copy, tensor_map=tensor_map, origin=origin, start=start * graph.coordinates[buffer].dtype.bytes)
+    for number, axis in enumerate(axes):
+        graph.mapper.connect(copy, axis, dims.SubDimension, number)

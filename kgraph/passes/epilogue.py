@@ -1,0 +1,88 @@
+"""Running the work between a product and its store as one loop, a few columns at a time."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from kgraph.analysis.dataflow import Dataflow
+from kgraph.errors import NotApplicable
+from kgraph.graph import dims, edges, ops
+from kgraph.graph.descriptors import SWIZZLE_SPANS
+from kgraph.graph.expr import ZERO, position, ref
+from kgraph.graph.kernel import KernelGraph
+from kgraph.passes.base import kernel_pass
+from kgraph.transforms import replace_tile
+from kgraph.transforms.editing import add_op, append, detach, insert_after, redirect
+from kgraph.transforms.loops import unrolled_loop
+
+_NARROWEST = 16
+
+
+@kernel_pass
+def fuse_epilogue(graph: KernelGraph) -> None:
+    """Fuse a store with the loads and arithmetic that feed only it, so that their tiles never exist whole.
+
+    r = load; y = f(c, r); store y   becomes   for part: r = load part; y = f(c[part], r); store part
+    """
+    found = False
+    for store in graph.control.find(ops.StoreTiled) if graph.control.find(ops.TensorContraction) else ():
+        tile = graph.coordinates[graph.mapper.need(store, dims.MacroTile)]
+        columns = math.gcd(tile.sizes[1], SWIZZLE_SPANS[0] // tile.dtype.bytes)
+        if tile.sizes[0] > 1 and _NARROWEST <= columns < tile.sizes[1]:
+            flow = Dataflow(graph)
+            group = _feeding_only(flow, store, tile.sizes[1])
+            loaded = [
+                graph.shape(graph.mapper.need(op, dims.MacroTile)) for op in flow.find(ops.LoadTiled) if op in group
+            ]
+            if loaded.count(tile.sizes) > 1 and columns > _NARROWEST:  # each needs registers beside the accumulator's
+                columns //= 2
+            _loop_over_columns(flow, group, tile.sizes[1], columns)
+            found = True
+    if not found:
+        raise NotApplicable("no product's result is stored in a tile wider than 128 bytes")
+
+
+def _tiles(graph: KernelGraph, tags: frozenset[int], width: int) -> list[int]:
+    return [t for t in sorted(tags) if isinstance(graph.coordinates[t], dims.MacroTile) and graph.shape(t)[1] == width]
+
+
+def _feeding_only(flow: Dataflow, store: int, width: int) -> list[int]:
+    graph, section, group = flow.graph, flow.siblings[store], [store]
+    for op in reversed(section[: section.index(store)]):
+        written = _tiles(graph, flow.effects[op].writes, width)
+        if (
+            isinstance(graph.control[op], ops.Assign | ops.LoadTiled)
+            and written
+            and flow.definition(written[0]) == op
+            and set() < set(flow.readers[written[0]]) <= set(group)
+            and not flow.effects[op].reads & flow.effects[store].writes
+            and flow.can_move(op, store, along=group)
+        ):
+            group.insert(0, op)
+    return group
+
+
+def _loop_over_columns(flow: Dataflow, group: list[int], width: int, columns: int) -> None:
+    graph, coordinates = flow.graph, flow.graph.coordinates
+    part, loop = unrolled_loop(graph, width // columns, "part")
+    insert_after(graph, group[-1], [loop])
+    inside = flow.combined(group)
+    slices = []
+    for whole in _tiles(graph, inside.touched, width):
+        piece = coordinates.add(replace(coordinates[whole], sizes=(graph.shape(whole)[0], columns)))
+        loads = [op for op in group if isinstance(graph.control[op], ops.LoadTiled)]
+        replace_tile(graph, set(group) - set(loads), whole, piece)
+        for load in loads:
+            redirect(graph, load, {whole: piece})
+        if whole not in inside.writes:
+            slices.append(add_op(graph, ops.Slice((ZERO, ref(part) * columns)), source=whole, dest=piece))
+    moved = {position(1, width).data: ref(part) * columns + position(1, columns)}
+    for op in group:
+        graph.control[op] = graph.control[op].rewritten(lambda expr: expr.substitute(moved))
+        if user := graph.mapper.get(op, dims.User):
+            row, column = graph.axes(user)
+            in_part = coordinates.add(dims.MacroTileIndex(1, size=columns))
+            coordinates.add(edges.Tile(), [column], [part, in_part])
+            coordinates.relink(coordinates.incoming(user, edges.Axes)[0], inputs=[row, in_part])
+    append(graph, loop, [*slices, *(detach(graph, op) for op in group)])

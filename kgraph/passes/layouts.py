@@ -1,0 +1,238 @@
+"""Distributing tiles over wavefronts and threads."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from kgraph.analysis.dataflow import Dataflow
+from kgraph.dtypes import DType
+from kgraph.errors import NotApplicable
+from kgraph.graph import dims, edges, ops
+from kgraph.graph.expr import ZERO, Expr
+from kgraph.graph.indexing import Indexer
+from kgraph.graph.kernel import KernelGraph
+from kgraph.passes.base import check_count, compute_threads, kernel_pass, workitem
+from kgraph.passes.staging import THREADS_ACROSS
+from kgraph.passes.workgroups import default_threads
+from kgraph.targets import target_of
+from kgraph.targets.lanemap import LaneMap, register, thread
+from kgraph.transforms import remove_op, widen_thread_tile
+from kgraph.transforms.arrangements import add_buffer, add_layout, swizzle_buffer
+from kgraph.transforms.editing import add_op, insert_after, insert_before, redirect, update_dimension
+
+_OUTERMOST = 1 << 30  # a register stride above all others
+
+
+def _global_accesses(graph: KernelGraph) -> dict[int, int]:
+    """Each tile that is loaded from or stored to a tensor, with the axis along which that is contiguous."""
+    indexer, axes = Indexer(graph), {}
+    for op in graph.control.find((ops.LoadTiled, ops.StoreTiled)):
+        axis = indexer.contiguous_axis(graph.mapper.need(op, dims.User))
+        if axis is not None or not graph.kernel.target:  # until it is specialised, a tensor is taken to be row-major
+            axes.setdefault(graph.mapper.need(op, dims.MacroTile), 1 if axis is None else axis)
+    return axes
+
+
+@kernel_pass
+def widen_thread_tiles(graph: KernelGraph, max_width: int = 4) -> None:
+    """Give each thread runs of neighbouring elements, so that one load or store moves up to `max_width` dwords.
+
+    thread t holds columns t, t + 32, ...   becomes   thread t holds columns 4t to 4t + 3
+    """
+    check_count("max_width", max_width, 4)
+    if graph.coordinates.find(edges.Layout):
+        raise NotApplicable("the tiles already have layouts; it runs before assign_layouts")
+    accesses = _global_accesses(graph)
+    if not accesses:
+        raise NotApplicable("no thread loads or stores along a contiguous axis")
+    threads = compute_threads(graph) if graph.kernel.threads else default_threads(graph)
+    for tile, axis in accesses.items():
+        payload = graph.coordinates[tile]
+        length, pack = payload.sizes[axis], 4 // payload.dtype.bytes
+        dwords = _power_of_two(max(1, math.prod(payload.sizes) // (threads * pack)))
+        run = math.gcd(length, widen_thread_tile(dwords, pack, max_width, length, 1, False)[1])
+        update_dimension(graph, tile, sub_tile_sizes=(1, run) if axis else (run, 1))
+
+
+def _power_of_two(number: int) -> int:
+    return number & -number
+
+
+def _spread(shape: tuple[int, ...], threads: int, runs: tuple[int, ...], across: int) -> LaneMap:
+    """Up to `across` neighbouring threads along a row and the rest down the rows, each holding blocks of `runs`."""
+    rows, columns = (size // run for size, run in zip(shape, runs, strict=True))
+    threads = _power_of_two(threads)
+    wide = min(_power_of_two(columns), threads, max(across, threads // _power_of_two(rows)))
+    tall = min(_power_of_two(rows), threads // wide)
+    return LaneMap.of(
+        (register(rows // tall, 4), thread(tall, wide), register(runs[0], 3)),
+        (register(columns // wide, 2), thread(wide), register(runs[1], 1)),
+    )
+
+
+@kernel_pass
+def assign_layouts(graph: KernelGraph) -> None:
+    """Say which thread and register hold each element of each tile.
+
+    Layouts spread from the products' lane maps, and then from coalesced loads and stores. Where two meet,
+    the tile is converted through shared memory.
+    """
+    if graph.coordinates.find(edges.Layout):
+        raise NotApplicable("the tiles already have layouts")
+    layouts = _Layouts(graph)
+    layouts.choose()
+    for op in layouts.operations:
+        layouts.reconcile(op)
+    written: dict[LaneMap, list[int]] = {}
+    for tile, lane_map in layouts.maps.items():
+        if lane_map not in written:
+            written[lane_map] = add_layout(graph, lane_map, workitem(graph))
+        graph.coordinates.add(edges.Layout(), written[lane_map], [tile])
+
+
+class _Layouts:
+    def __init__(self, graph: KernelGraph) -> None:
+        self.graph, self.flow, self.target = graph, Dataflow(graph), target_of(graph)
+        self.threads = compute_threads(graph)
+        self.operations = self.flow.find((ops.Assign, ops.Transpose, ops.Slice, ops.Reduce, ops.TensorContraction))
+        self.operations = [op for op in self.operations if graph.shape(graph.mapper.need(op, "dest"))]
+        self.maps: dict[int, LaneMap] = {}
+
+    def choose(self) -> None:
+        graph = self.graph
+        for product in self.flow.find(ops.TensorContraction):
+            if graph.control[product].instruction:
+                self.maps[graph.mapper.need(product, "dest")] = self._accumulator(product)
+        self._propagate()
+        for product in self.flow.find(ops.TensorContraction):
+            self.maps.setdefault(graph.mapper.need(product, "dest"), self._accumulator(product))
+        self._propagate()
+        accesses = _global_accesses(graph)
+        tiles = [tile for tile in graph.coordinates.find(dims.MacroTile) if self.flow.writers[tile]]
+        for tile in sorted(tiles, key=lambda tile: (-math.prod(graph.shape(tile)), tile not in accesses)):
+            if tile not in self.maps:
+                self.maps[tile] = self._coalesced(tile, accesses.get(tile, 1))
+                self._propagate()
+
+    def _accumulator(self, product: int) -> LaneMap:
+        payload = self.graph.coordinates[self.graph.mapper.need(product, "dest")]
+        if name := self.graph.control[product].instruction:
+            return self._covering(self.target.instructions[name].accumulator, name, payload.sizes)
+        return _spread(payload.sizes, self.threads, payload.sub_tile_sizes or (1, 1), THREADS_ACROSS)
+
+    def _covering(self, fragment: LaneMap, instruction: str, shape: tuple[int, ...]) -> LaneMap:
+        group = self.target.instructions[instruction].threads
+        return fragment.repeated(shape, self.threads // group, group)
+
+    def _coalesced(self, tile: int, axis: int) -> LaneMap:
+        payload = self.graph.coordinates[tile]
+        run = (payload.sub_tile_sizes or (1, 1))[axis]
+        lane_map = _spread(payload.sizes[:: 1 if axis else -1], self.threads, (1, run), self.target.wave_size)
+        return lane_map if axis else lane_map.transposed()
+
+    def _propagate(self) -> None:
+        count = -1
+        while count < len(self.maps):
+            count = len(self.maps)
+            for op in self.operations:
+                dest = self.graph.mapper.need(op, "dest")
+                if dest not in self.maps and (lane_map := self._result_map(op)):
+                    self.maps[dest] = lane_map
+                if dest in self.maps:
+                    for operand, lane_map in self._operand_maps(op).values():
+                        self.maps.setdefault(operand, lane_map)
+
+    def _operands(self, op: int) -> list[int]:
+        return [tile for tile in self.graph.control[op].expression.refs if self.graph.shape(tile)]
+
+    def _result_map(self, op: int) -> LaneMap | None:
+        """The layout in which an operation's result falls out of its operands."""
+        graph, payload = self.graph, self.graph.control[op]
+        shape = graph.shape(graph.mapper.need(op, "dest"))
+        if isinstance(payload, ops.Assign):
+            return next((self.maps[t] for t in self._operands(op) if t in self.maps and graph.shape(t) == shape), None)
+        if isinstance(payload, ops.TensorContraction):
+            return self._accumulator(op) if payload.instruction else None
+        source = self.maps.get(graph.mapper.need(op, "source"))
+        if source is None or isinstance(payload, ops.Transpose):
+            return source and source.transposed()
+        return source.sliced(shape) if isinstance(payload, ops.Slice) else source.broadcast_from(shape)
+
+    def _operand_maps(self, op: int) -> dict[str | int, tuple[int, LaneMap]]:
+        """Each operand, by role or tag, with the layout that the layout of the result asks of it."""
+        graph, payload = self.graph, self.graph.control[op]
+        result = self.maps[graph.mapper.need(op, "dest")]
+        if isinstance(payload, ops.Assign):
+            return {tile: (tile, result.broadcast_from(graph.shape(tile))) for tile in self._operands(op)}
+        if isinstance(payload, ops.Transpose):
+            return {"source": (graph.mapper.need(op, "source"), result.transposed())}
+        wanted: dict[str | int, tuple[int, LaneMap]] = {}
+        for side, role in enumerate(("lhs", "rhs") if isinstance(payload, ops.TensorContraction) else ()):
+            tile = graph.mapper.need(op, role)
+            if isinstance(graph.coordinates[tile], dims.LDS):
+                continue
+            if payload.instruction:
+                fragment = self.target.instructions[payload.instruction].lhs
+                wanted[role] = tile, self._covering(fragment, payload.instruction, graph.shape(tile))
+            else:
+                in_runs = (graph.coordinates[graph.mapper.need(op, "dest")].sub_tile_sizes or (1, 1))[side] > 1
+                depth = register(graph.shape(tile)[1 - side], _OUTERMOST if in_runs else 0)
+                wanted[role] = tile, result.with_axis(1 - side, [depth])
+        return wanted
+
+    def reconcile(self, op: int) -> None:
+        """Add the conversions that let one operation work within each thread."""
+        graph, payload = self.graph, self.graph.control[op]
+        for role, (tile, wanted) in self._operand_maps(op).items():
+            if self.maps[tile] != wanted:
+                converted = self._like(tile, wanted)
+                insert_before(graph, op, self._conversion(tile, converted))
+                if isinstance(role, str):
+                    graph.mapper.connect(op, converted, role)
+                else:
+                    redirect(graph, op, {tile: converted}, reads_only=True)
+        if isinstance(payload, ops.Reduce):
+            self._reduce_within_waves(op)
+        if isinstance(payload, ops.Slice | ops.Reduce):
+            source, dest = (graph.mapper.need(op, role) for role in ("source", "dest"))
+            natural = self._result_map(op)
+            if natural is None:
+                insert_before(graph, op, self._conversion(source, dest, graph.control[op].origin))
+                remove_op(graph, op)
+            elif natural != self.maps[dest]:
+                graph.mapper.connect(op, result := self._like(dest, natural), "dest")
+                insert_after(graph, op, self._conversion(result, dest))
+
+    def _reduce_within_waves(self, op: int) -> None:
+        """Where the axis crosses wavefronts, reduce in each, share the partial results, and reduce those."""
+        graph, payload, wave = self.graph, self.graph.control[op], self.target.wave_size
+        source, dest = (graph.mapper.need(op, role) for role in ("source", "dest"))
+        below = 1
+        for digit in reversed(self.maps[source].axes[payload.axis]):
+            if digit.source == "thread" and digit.size * digit.stride > wave:
+                lanes = max(1, wave // digit.stride)
+                waves = thread(digit.size // lanes, digit.stride * lanes)
+                partial = self._like(dest, self.maps[source].with_axis(payload.axis, [waves]))
+                gathered = self._like(dest, self.maps[source].with_axis(payload.axis, [register(waves.size, 0)]))
+                first = add_op(graph, replace(payload, stride=below * lanes), source=source, dest=partial)
+                insert_before(graph, op, [first, *self._conversion(partial, gathered)])
+                graph.mapper.connect(op, gathered, "source")
+                return
+            below *= digit.size
+
+    def _like(self, tile: int, lane_map: LaneMap) -> int:
+        twin = self.graph.coordinates.add(
+            replace(self.graph.coordinates[tile], sizes=lane_map.shape, sub_tile_sizes=())
+        )
+        self.maps[twin] = lane_map
+        return twin
+
+    def _conversion(self, source: int, dest: int, origin: tuple[Expr, ...] = (ZERO, ZERO)) -> list[int]:
+        graph, payload = self.graph, self.graph.coordinates[source]
+        buffer = add_buffer(
+            graph, "exchange", payload.sizes, DType.I32 if payload.dtype is DType.BOOL else payload.dtype
+        )
+        swizzle_buffer(graph, buffer, 1)
+        store = add_op(graph, ops.StoreLDSTile(), tile=source, lds=buffer)
+        return [store, add_op(graph, ops.LoadLDSTile(origin=origin), lds=buffer, tile=dest)]

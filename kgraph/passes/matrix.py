@@ -1,0 +1,154 @@
+"""Putting tile products on the matrix units."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+
+from kgraph.analysis.assumptions import Assumptions
+from kgraph.analysis.dataflow import Dataflow
+from kgraph.analysis.shared import byte_addresses
+from kgraph.errors import NotApplicable
+from kgraph.graph import ops
+from kgraph.graph.descriptors import CHUNK, SWIZZLE_SPANS, MatrixDescriptor
+from kgraph.graph.expr import TRUE, ZERO, Expr, ref
+from kgraph.graph.indexing import Indexer
+from kgraph.graph.kernel import KernelGraph
+from kgraph.passes.base import compute_threads, kernel_pass
+from kgraph.passes.staging import SIDES, is_buffer
+from kgraph.targets import target_of
+from kgraph.targets.records import MatrixInstruction
+from kgraph.transforms import for_loop_coords, remove_op
+from kgraph.transforms.editing import update_op, wrap
+from kgraph.transforms.loops import loop_range, unrolled_loop
+
+
+@kernel_pass
+def select_matrix_instructions(graph: KernelGraph) -> None:
+    """Give each product the widest matrix instruction that fits its shape, its type and its buffers."""
+    products = graph.control.find(ops.TensorContraction)
+    refusals, indexer = [], Indexer(graph)
+    for product in products:
+        try:
+            update_op(graph, product, instruction=_instruction_for(indexer, product).name)
+        except NotApplicable as refusal:
+            refusals.append(f"{graph.control.describe(product)}: {refusal}")
+    if len(refusals) == len(products):
+        raise NotApplicable("; ".join(refusals) or "the kernel has no tile product")
+
+
+def _depth(graph: KernelGraph, product: int) -> int:
+    return graph.shape(graph.mapper.need(product, "rhs"))[graph.control[product].transposed[1]]
+
+
+def _instruction_for(indexer: Indexer, product: int) -> MatrixInstruction:
+    graph = indexer.graph
+    target, threads = target_of(graph), compute_threads(graph)
+    (m, n), k = graph.shape(graph.mapper.need(product, "dest")), _depth(graph, product)
+    dtype = graph.coordinates[graph.mapper.need(product, "rhs")].dtype
+    typed = [instruction for instruction in target.instructions.values() if instruction.dtype is dtype]
+    if not typed:
+        raise NotApplicable(f"{target.name} has no matrix instruction for {dtype}")
+    fitting = [i for i in typed if not (threads % i.threads or m % (i.m * threads // i.threads) or n % i.n or k % i.k)]
+    if not fitting:
+        least = typed[0]
+        raise NotApplicable(
+            f"{m} x {n} x {k} on {threads} threads is not a multiple of {least.m} x {least.n} x {least.k} "
+            f"for each {least.threads} threads"
+        )
+    if not is_buffer(graph, graph.mapper.need(product, "rhs")):
+        raise NotApplicable("its right operand is not in shared memory; run stage_operands first")
+    instruction = max(fitting, key=lambda instruction: instruction.n)
+    for side, role in enumerate(SIDES):
+        if is_buffer(graph, graph.mapper.need(product, role)):
+            _descriptor(indexer, product, side, instruction)
+    return instruction
+
+
+def _outer_is_rows(graph: KernelGraph, product: int, side: int) -> bool:
+    return side == graph.control[product].transposed[side]
+
+
+def _descriptor(indexer: Indexer, product: int, side: int, instruction: MatrixInstruction) -> MatrixDescriptor:
+    """The fields with which the hardware reaches the same bytes as the buffer's coordinate edges do."""
+    graph = indexer.graph
+    buffer = graph.mapper.need(product, SIDES[side])
+    table = byte_addresses(indexer, buffer)
+    table = table if _outer_is_rows(graph, product, side) else table.T
+    outer, depth = (instruction.m, instruction.n)[side], instruction.k
+    corners = list(itertools.product(range(0, table.shape[0], outer), range(0, table.shape[1], depth)))
+    for span, transposed in itertools.product(SWIZZLE_SPANS, (False, True)):
+        panel = span // instruction.dtype.bytes
+        leading = int(table[panel, 0]) if transposed and panel < outer else CHUNK
+        candidate = MatrixDescriptor(ZERO, leading, 8 * span, span, transposed)
+        block = np.ogrid[:outer, :depth]
+        if graph.coordinates[buffer].alignment >= 8 * span and all(
+            np.array_equal(candidate.addresses(table[o, k], *block), table[o : o + outer, k : k + depth])
+            for o, k in corners
+        ):
+            return candidate
+    raise NotApplicable(f"no descriptor gives the layout of {graph.coordinates.describe(buffer)}; it must be swizzled")
+
+
+def lower_product(graph: KernelGraph, product: int) -> None:
+    """Replace a product by unrolled loops around one Multiply."""
+    payload = graph.control[product]
+    instruction = target_of(graph).instructions[payload.instruction]
+    (m, n), steps = graph.shape(graph.mapper.need(product, "dest")), _depth(graph, product) // instruction.k
+    groups = compute_threads(graph) // instruction.threads
+
+    def trips(count: int, name: str) -> Expr:
+        if count == 1:
+            return ZERO
+        dimension, loop = unrolled_loop(graph, count, name)
+        wrap(graph, product, loop)
+        return ref(dimension)
+
+    step = trips(steps, "step")
+    row_block, column_block = (
+        trips(m // (instruction.m * groups), "row_block"),
+        trips(n // instruction.n, "column_block"),
+    )
+    indexer = Indexer(graph)
+    group = indexer.thread // instruction.threads if groups > 1 else ZERO
+
+    def operand(side: int, outer: Expr) -> MatrixDescriptor | Expr:
+        source = graph.mapper.need(product, SIDES[side])
+        if not is_buffer(graph, source):
+            return (row_block * steps + step) * instruction.lhs.registers
+        corner = [indexer.resolve(outer), indexer.resolve(step * instruction.k)]
+        offset = indexer.address(source, corner if _outer_is_rows(graph, product, side) else corner[::-1]).offset
+        return replace(_descriptor(indexer, product, side, instruction), start=offset * instruction.dtype.bytes)
+
+    lhs, rhs = operand(0, (row_block * groups + group) * instruction.m), operand(1, column_block * instruction.n)
+    assert isinstance(rhs, MatrixDescriptor)
+    first = (row_block * (n // instruction.n) + column_block) * instruction.accumulator.registers
+    accumulate = indexer.resolve(payload.accumulate | (step > 0))
+    graph.control[product] = ops.Multiply(instruction.name, accumulate, first, lhs, rhs)
+
+
+@kernel_pass
+def skip_zeroing(graph: KernelGraph) -> None:
+    """Let a loop's first matrix instruction overwrite its accumulator, where the loop is sure to run.
+
+    c = 0; for k: c += a @ b   becomes   for k: c = a @ b + (c if k > 0)
+    """
+    flow, indexer, assumptions = Dataflow(graph), Indexer(graph), Assumptions(graph.kernel)
+    found = False
+    for product in flow.find(ops.TensorContraction):
+        payload, loop, total = graph.control[product], flow.parent[product], graph.mapper.need(product, "dest")
+        if not (payload.instruction and payload.accumulate is TRUE and isinstance(graph.control[loop], ops.ForLoopOp)):
+            continue
+        users = sorted({*flow.readers[total], *flow.writers[total]}, key=flow.rank.__getitem__)
+        zeroing, trips = users[0], loop_range(graph, loop)
+        zeroes = isinstance(graph.control[zeroing], ops.Assign) and graph.control[zeroing].expression.constant == 0
+        runs = assumptions.holds(indexer.resolve(trips.start < trips.stop)) and not trips.start.refs
+        if zeroes and runs and users[1] == product and flow.siblings[zeroing] is flow.siblings[loop]:
+            update_op(graph, product, accumulate=ref(for_loop_coords(graph, loop)[0]) > trips.start)
+            remove_op(graph, zeroing)
+            flow.refresh(zeroing)
+            found = True
+    if not found:
+        raise NotApplicable("no accumulator is zeroed just before a loop that is sure to run")

@@ -1,0 +1,56 @@
+"""Fixing the target, and what may be assumed of the arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import sympy
+
+from kgraph.graph import dims
+from kgraph.graph.evaluate import evaluate
+from kgraph.graph.expr import as_expr
+from kgraph.graph.indexing import stride_symbols, symbols_of
+from kgraph.graph.kernel import KernelGraph
+from kgraph.graph.parameters import Parameter, Storage, dense_strides
+from kgraph.graph.sizes import Size
+from kgraph.passes.base import kernel_pass
+from kgraph.targets import DEFAULT_TARGET, get_target
+from kgraph.transforms.editing import update_dimension
+
+_ROUND_SIZE = 1024
+
+
+@kernel_pass
+def specialize(graph: KernelGraph, target: str = DEFAULT_TARGET, storage: Mapping[str, Storage] | None = None) -> None:
+    """Choose the target, and record each tensor's contiguous axis and alignment. A launch checks them.
+
+    A tensor that `storage` leaves out is taken to be row-major, with round sizes.
+    """
+    free = stride_symbols(graph.kernel)
+    known = {p.name: (storage or {}).get(p.name) or _usual_storage(p, free) for p in graph.kernel.parameters}
+    units = {
+        p.strides[axis]: 1
+        for p in graph.kernel.parameters
+        if (axis := known[p.name].contiguous_axis) is not None and str(p.strides[axis]) in free
+    }
+
+    def fixed(stride: Size) -> Size:
+        return units.get(stride, stride.xreplace(units)) if isinstance(stride, sympy.Basic) else stride
+
+    for axis in graph.coordinates.find(dims.SubDimension):
+        update_dimension(graph, axis, stride=fixed(graph.coordinates[axis].stride))
+    parameters = [
+        replace(p, storage=known[p.name], strides=tuple(map(fixed, p.strides))) for p in graph.kernel.parameters
+    ]
+    graph.update_kernel(parameters=parameters, target=target, wave_size=get_target(target).wave_size)
+
+
+def _usual_storage(parameter: Parameter, free_strides: set[str]) -> Storage:
+    round_sizes = dict.fromkeys(symbols_of(*parameter.shape, *parameter.strides), _ROUND_SIZE)
+    shape = [evaluate(as_expr(size), round_sizes) for size in parameter.shape]
+    strides = [
+        dense if str(stride) in free_strides else evaluate(as_expr(stride), round_sizes)
+        for stride, dense in zip(parameter.strides, dense_strides(shape), strict=True)
+    ]
+    return Storage.of(shape, strides, parameter.dtype)

@@ -1,0 +1,156 @@
+"""The last steps: addresses in shared memory, and operations that each thread runs by itself."""
+
+from __future__ import annotations
+
+import itertools
+
+import numpy as np
+
+from kgraph.analysis.assumptions import Assumptions
+from kgraph.analysis.dataflow import Dataflow
+from kgraph.analysis.shared import check_shared_limit, shared_memory
+from kgraph.errors import GraphError, LimitError, NotApplicable
+from kgraph.graph import dims, ops
+from kgraph.graph.expr import ref, symbol
+from kgraph.graph.indexing import ELEMENT, LANE, Address, Indexer, at_position
+from kgraph.graph.kernel import KernelGraph
+from kgraph.graph.layouts import TileLayout
+from kgraph.passes.base import compute_threads, kernel_pass, workitem
+from kgraph.passes.copies import lower_copy
+from kgraph.passes.matrix import lower_product
+from kgraph.targets import target_of
+from kgraph.transforms.editing import add_op, append, detach, insert_after, insert_before, update_dimension, update_op
+
+_REGISTERS_FOR_ADDRESSES = 24
+
+
+@kernel_pass
+def allocate_shared(graph: KernelGraph) -> None:
+    """Give each buffer and barrier its byte address."""
+    offsets = shared_memory(graph).offsets
+    if not offsets:
+        raise NotApplicable("the kernel uses no shared memory")
+    check_shared_limit(graph)
+    for tag, offset in offsets.items():
+        update_dimension(graph, tag, offset=offset)
+
+
+@kernel_pass
+def lower_to_threads(graph: KernelGraph) -> None:
+    """Make every operation act on one thread's registers.
+
+    Loads and stores get the widest access that is provably aligned, products become Multiplies, reductions
+    gain their shuffles, and bulk copies gain their tensor maps and a single thread to issue them.
+    """
+    flow, indexer = Dataflow(graph), Indexer(graph)
+    _check_registers(flow, indexer)
+    for op in flow.find(ops.Transfer):
+        if graph.control[op].registers is dims.MacroTile:
+            _widen_access(indexer, op)
+    for op in flow.find(ops.Reduce):
+        _add_exchanges(indexer, op)
+    for op in flow.find(ops.TensorContraction):
+        if graph.control[op].instruction:
+            if not graph.control[op].queued:
+                raise GraphError(f"nothing waits for {graph.control.describe(op)}; run insert_waits first")
+            lower_product(graph, op)
+        elif isinstance(graph.coordinates[graph.mapper.need(op, "rhs")], dims.LDS):
+            raise GraphError(f"{graph.control.describe(op)} has no instruction; run load_fragments first")
+    for op in flow.find(ops.BulkCopy):
+        lower_copy(graph, op)
+    _elect_leaders(graph, graph.root)
+    graph.update_kernel(level=ops.Level.THREAD)
+
+
+def _check_registers(flow: Dataflow, indexer: Indexer) -> None:
+    """Refuse what cannot fit: accumulators stay in registers throughout, and any one tile must fit whole."""
+    graph, target = flow.graph, target_of(flow.graph)
+    tiles = [tile for tile in graph.coordinates.find(dims.MacroTile) if flow.writers[tile]]
+    words = {t: -(-TileLayout(indexer, t).registers * max(graph.coordinates[t].dtype.bytes, 2) // 4) for t in tiles}
+    roles = [graph.control[role].registers or 0 for role in flow.find(ops.Role)]
+    limit = min(target.registers_per_thread, max([target.registers // (graph.kernel.threads or 1), *roles]))
+    totals = [(flow.parent[op], graph.mapper.need(op, "dest")) for op in flow.find(ops.TensorContraction)]
+    together = [{tile for parent, tile in totals if parent == block} for block, _ in totals] + [{t} for t in tiles]
+    largest = max(together, key=lambda group: sum(map(words.__getitem__, group)), default=set())
+    needed = sum(map(words.__getitem__, largest)) + _REGISTERS_FOR_ADDRESSES
+    if needed > limit:
+        names = " and ".join(f"{graph.coordinates.describe(tile)} of {graph.shape(tile)}" for tile in sorted(largest))
+        factor = -(-needed // limit)
+        raise LimitError(
+            f"{names} would need {needed} registers in each of {compute_threads(graph)} threads; the limit on "
+            f"{target.name} is {limit}. A tile with 1/{factor} of the elements would fit."
+        )
+
+
+def _widen_access(indexer: Indexer, op: int) -> None:
+    graph, payload = indexer.graph, indexer.graph.control[op]
+    memory, tile = (graph.mapper.need(op, role) for role in (payload.memory, dims.MacroTile))
+    owner = graph.parameter_of(memory) if payload.memory is dims.User else graph.coordinates[memory]
+    alignment = owner.storage.alignment if payload.memory is dims.User else owner.alignment
+    if owner.dtype is not graph.coordinates[tile].dtype or getattr(payload, "atomic", False):
+        return
+    layout, target, assumptions = TileLayout(indexer, tile), target_of(graph), Assumptions(graph.kernel)
+    address = indexer.transfer_address(op).substitute(at_position(layout.position))
+
+    def in_runs(elements: int, lanes: int = 1) -> bool:
+        """Whether runs of this many registers, in this many neighbouring lanes, lie side by side, aligned."""
+        length = elements * lanes
+        if layout.registers % elements or alignment < length * owner.dtype.bytes:
+            return False
+        run, within = (
+            symbol(ELEMENT, lo=0, hi=layout.registers // elements - 1),
+            symbol("%within", lo=0, hi=elements - 1),
+        )
+        team, member = symbol(LANE, lo=0, hi=indexer.wave_size // lanes - 1), symbol("%member", lo=0, hi=lanes - 1)
+        first = address.substitute({ELEMENT: run * elements, LANE: team * lanes})
+        each = address.substitute({ELEMENT: run * elements + within, LANE: team * lanes + member * (lanes > 1)})
+        first, each = (Address(*map(assumptions.applied_to, place)) for place in (first, each))
+        adjacent = (each.offset - first.offset - within - member * (lanes > 1) * elements).constant == 0
+        return adjacent and each.valid is first.valid and (first.offset % length).constant == 0
+
+    widths = [width // owner.dtype.bytes for width in target.access_widths if width > owner.dtype.bytes]
+    width = next((width for width in widths if in_runs(width)), 1)
+    pairs = isinstance(payload, ops.StoreLDSTile) and owner.dtype.bytes == width == 2 and layout.registers % 8 == 0
+    if pairs and target.stores_matrices and layout.replica.constant == 0 and in_runs(2, lanes=4):
+        update_op(graph, op, width=8, as_matrices=True)
+    else:
+        update_op(graph, op, width=width)
+
+
+def _add_exchanges(indexer: Indexer, op: int) -> None:
+    """Lanes that hold different parts of a reduced axis combine their results in a butterfly."""
+    graph, payload = indexer.graph, indexer.graph.control[op]
+    source, dest = (graph.mapper.need(op, role) for role in ("source", "dest"))
+    held, result = (TileLayout(indexer, tile).table()[:, :, 0] for tile in (source, dest))
+    masks = [1 << bit for bit in range(indexer.wave_size.bit_length() - 1)]
+    masks = [m for m in masks if np.any(held[:, m] != held[:, 0]) and np.all(result[:, m] == result[:, 0])]
+    insert_after(graph, op, [add_op(graph, ops.Exchange(payload.combine, mask), dest=dest) for mask in masks])
+
+
+def _elect_leaders(graph: KernelGraph, parent: int) -> None:
+    """Put what one thread does for all under `if thread == 0`; a role that does nothing else goes there whole."""
+    control = graph.control
+
+    def alone(op: int) -> bool:
+        payload = control[op]
+        if isinstance(payload, ops.ForLoopOp):
+            return payload.unroll and all(map(alone, control.section(op)))
+        return payload.single_thread or isinstance(payload, ops.StoreVGPR) or getattr(payload, "queue", "") == "store"
+
+    def needs_all(op: int) -> bool:
+        collective = isinstance(control[op], ops.Barrier | ops.Arrive)
+        return collective or any(
+            graph.shape(c.dimension) for c in graph.mapper.of_op(op) if c.role in ("dest", dims.MacroTile)
+        )
+
+    whole = isinstance(control[parent], ops.Role) and not any(map(needs_all, control.inside(parent)))
+    for section in control.sections(parent).values():
+        for elected, run in itertools.groupby(section, key=lambda op: whole or alone(op)):
+            members = list(run)
+            if not elected:
+                for op in members:
+                    _elect_leaders(graph, op)
+                continue
+            branch = add_op(graph, ops.ConditionalOp(ref(workitem(graph)).equals(0), "leader"))
+            insert_before(graph, members[0], [branch])
+            append(graph, branch, [detach(graph, op) for op in members])

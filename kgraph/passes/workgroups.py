@@ -1,0 +1,108 @@
+"""Giving the grid's tiles to workgroups."""
+
+from __future__ import annotations
+
+import math
+
+from kgraph.analysis.dataflow import Dataflow
+from kgraph.errors import LimitError, NotApplicable
+from kgraph.graph import dims, edges, ops
+from kgraph.graph.expr import ONE, as_expr, ceil_div, minimum, ref, symbol
+from kgraph.graph.kernel import KernelGraph
+from kgraph.graph.parameters import MULTIPROCESSORS
+from kgraph.passes.base import check_count, kernel_pass
+from kgraph.targets import target_of
+from kgraph.transforms.editing import append, detach, update_dimension
+from kgraph.transforms.loops import Range, loop_over
+
+_GROUP = 128  # threads; every default is a multiple of it
+
+
+@kernel_pass
+def distribute_workgroups(graph: KernelGraph, threads: int | None = None) -> None:
+    """Number the grid's tiles along one hardware axis, and choose how many threads a workgroup has.
+
+    Grid i, Grid j   becomes   (i, j) -Flatten-> Workgroup
+    """
+    if graph.mapper.get(graph.root, dims.Workitem):
+        raise NotApplicable("the kernel already has its workgroups and threads")
+    target, coordinates = target_of(graph), graph.coordinates
+    threads = default_threads(graph) if threads is None else threads
+    if not isinstance(threads, int) or threads % target.wave_size or not 0 < threads <= target.max_threads:
+        raise LimitError(f"threads must be a multiple of {target.wave_size} up to {target.max_threads}, not {threads}")
+    axes = graph.launch_axes()
+    if axes and all(isinstance(coordinates[axis], dims.Grid) for axis in axes):
+        tiles = math.prod((as_expr(coordinates[axis].size) for axis in axes), start=ONE)
+        workgroup = coordinates.add(dims.Workgroup(size=tiles, name="workgroup"))
+        coordinates.add(edges.Flatten(), axes, [workgroup])
+        graph.mapper.purge_op(graph.root)
+        graph.mapper.connect(graph.root, workgroup, dims.Workgroup)
+    graph.mapper.connect(graph.root, coordinates.add(dims.Workitem(size=threads)), dims.Workitem)
+    graph.update_kernel(threads=threads)
+
+
+def default_threads(graph: KernelGraph) -> int:
+    """Products take a group of threads for each 64 rows, as matrix units do; other kernels go by their tiles."""
+    products = [graph.shape(graph.mapper.need(op, "dest")) for op in graph.control.find(ops.TensorContraction)]
+    if products:
+        rows = math.gcd(*(shape[0] for shape in products))
+        return _GROUP * (2 if rows % 128 == 0 else 3 if rows == 192 else 1)
+    largest = max((math.prod(graph.shape(tile)) for tile in graph.coordinates.find(dims.MacroTile)), default=1)
+    return _GROUP * min(8, 1 << (largest // 8192).bit_length())
+
+
+def _tile_numbering(graph: KernelGraph) -> int:
+    """The edge that flattens the grid."""
+    coordinates = graph.coordinates
+    for edge in coordinates.find(edges.Flatten):
+        ends = coordinates[coordinates.inputs(edge)[0]], coordinates[coordinates.outputs(edge)[0]]
+        if isinstance(ends[0], dims.Grid) and isinstance(ends[1], dims.Workgroup | dims.ForLoop):
+            return edge
+    raise NotApplicable("the kernel has no flattened grid; distribute_workgroups makes one from lang.grid")
+
+
+@kernel_pass
+def group_tiles(graph: KernelGraph, rows: int = 16) -> None:
+    """Visit the last two grid axes in bands of `rows`, column by column, so that neighbours share cached tiles.
+
+    (i, j) -Flatten-> id   becomes   (band, j, i within the band) -Flatten-> id
+    """
+    check_count("rows", rows, 64)
+    coordinates, numbering = graph.coordinates, _tile_numbering(graph)
+    *outer, row, column = [0, *coordinates.inputs(numbering)]
+    flow = Dataflow(graph)
+    uses = {flow.effects[op].reads & {row, column} for op in flow.find((ops.LoadTiled, ops.LoadTileDirect2LDS))}
+    if not {frozenset({row}), frozenset({column})} <= uses:
+        raise NotApplicable("no loads are shared along both of the last two grid axes")
+    height, width = (as_expr(coordinates[axis].size) for axis in (row, column))
+    band = coordinates.add(dims.Grid(size=ceil_div(height, rows), name="band"))
+    in_full_band = coordinates.add(dims.Adhoc("in_full_band", size=rows))
+    in_band = coordinates.add(dims.Adhoc("in_band", size=minimum(height - ref(band) * rows, rows)))
+    rest = coordinates.add(dims.Adhoc("in_band_tiles", size=width * rows))
+    plane = coordinates.add(dims.Grid(size=height * width, name="plane"))
+    coordinates.relink(numbering, inputs=[*outer[1:], plane])
+    coordinates.add(edges.Flatten(), [band, rest], [plane])
+    coordinates.add(edges.Flatten(), [column, in_band], [rest])
+    coordinates.add(edges.Tile(), [row], [band, in_full_band])
+    coordinates.add(edges.PassThrough(), [in_full_band], [in_band])
+
+
+@kernel_pass
+def persist(graph: KernelGraph, per_multiprocessor: int = 1, only_with_copies: bool = False) -> None:
+    """Launch only as many workgroups as run at once, and let each loop over tiles.
+
+    body(Workgroup)   becomes   for tile in range(Workgroup, tiles, workgroups): body(tile)
+    """
+    check_count("per_multiprocessor", per_multiprocessor, 32)
+    coordinates, numbering = graph.coordinates, _tile_numbering(graph)
+    (workgroup,) = coordinates.outputs(numbering)
+    if not isinstance(coordinates[workgroup], dims.Workgroup) or coordinates.find(dims.MBarrier):
+        raise NotApplicable("the grid is already persistent, or its copies are already pipelined")
+    if only_with_copies and not graph.control.find(ops.LoadTileDirect2LDS):
+        raise NotApplicable("there are no bulk copies to overlap with the previous tile")
+    tiles, resident = coordinates[workgroup].size, symbol(MULTIPROCESSORS) * per_multiprocessor
+    tile, loop = loop_over(graph, Range(ref(workgroup), tiles, resident), tiles, "tile")
+    coordinates.relink(numbering, outputs=[tile])
+    update_dimension(graph, workgroup, size=minimum(tiles, resident))
+    append(graph, loop, [detach(graph, op) for op in graph.control.section(graph.root)])
+    append(graph, graph.root, [loop])

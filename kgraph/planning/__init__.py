@@ -1,0 +1,3 @@
+"""Problems, the choice of kernels for them, and the plans that run those kernels."""
+
+__all__: list[str] = []

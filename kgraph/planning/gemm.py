@@ -1,0 +1,157 @@
+"""The GEMM problem, and the choice of a kernel for it."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+
+import sympy
+
+from kgraph.dtypes import DType, as_dtype
+from kgraph.errors import ArgumentError, LimitError
+from kgraph.graph.parameters import MAX_AXIS, Storage, dense_strides
+from kgraph.graph.sizes import Size
+from kgraph.kernels.activations import Activation
+from kgraph.kernels.gemm import GemmKernel
+from kgraph.targets.records import Target
+
+FLOAT_DTYPES = (DType.F16, DType.BF16, DType.F32)
+IN_PLACE_INPUTS = ("c", "residual")  # each element is read before the same element of the output is written
+_LARGE = 8192  # stands for a symbolic size
+_MAX_TILE = 1024
+
+# Output tiles, with their speed relative to the best when every multiprocessor is busy.
+_MATRIX_TILES = {(128, 256): 1.0, (128, 128): 0.78, (128, 64): 0.5, (64, 128): 0.5, (64, 64): 0.35}
+_THREAD_TILES = {(128, 128): 1.0, (64, 64): 0.6}
+_ROW_BYTES = 128  # of an operand's tile along K: one swizzled line
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """out = activation(alpha * a @ b + beta * c + bias) + residual, where a is m x k and b is k x n.
+
+    `layout` says whether a, b and out are row-major ("r") or column-major ("c"). Sizes may be sympy symbols.
+    """
+
+    m: Size
+    n: Size
+    k: Size
+    dtype: DType | str = DType.F16
+    layout: str = "rrr"
+    _: KW_ONLY
+    batch: Size | tuple[Size, ...] = 1
+    alpha: float = 1.0
+    beta: float = 0.0
+    bias: bool = False
+    activation: Activation | str | None = None
+    residual: bool = False
+    out_dtype: DType | str | None = None
+
+    def __post_init__(self) -> None:
+        dtype, layout = as_dtype(self.dtype), str(self.layout).lower()
+        out_dtype = as_dtype(self.out_dtype or dtype)
+        if not {dtype, out_dtype} <= set(FLOAT_DTYPES):
+            unsupported = out_dtype if dtype in FLOAT_DTYPES else dtype
+            raise ArgumentError(
+                f"a GEMM cannot be {unsupported}; convert the arrays to one of {', '.join(FLOAT_DTYPES)}"
+            )
+        if len(layout) != 3 or set(layout) - set("rc"):
+            raise ArgumentError(f"layout is 'r' or 'c' for each of a, b and out, such as 'rcr'; not {self.layout!r}")
+        for name, size in (
+            ("m", self.m),
+            ("n", self.n),
+            ("k", self.k),
+            *(("batch", size) for size in self.batch_shape),
+        ):
+            _check_size(name, size)
+        if not all(isinstance(value, numbers.Real) for value in (self.alpha, self.beta)):
+            raise ArgumentError(f"alpha and beta must be numbers, not {self.alpha!r} and {self.beta!r}")
+        activation = None if self.activation is None else Activation(self.activation)
+        vars(self).update(dtype=dtype, out_dtype=out_dtype, layout=layout, activation=activation)
+
+    @property
+    def batch_shape(self) -> tuple[Size, ...]:
+        return self.batch if isinstance(self.batch, tuple) else () if self.batch == 1 else (self.batch,)
+
+
+def _check_size(name: str, size: Size) -> None:
+    if isinstance(size, sympy.Expr) and size.free_symbols:
+        return
+    if not isinstance(size, numbers.Integral) or int(size) < 0:
+        raise ArgumentError(f"{name} must be an integer of at least 0, or a sympy expression; not {size!r}")
+    if int(size) > MAX_AXIS:
+        raise LimitError(f"{name} is {size}; an axis may be {MAX_AXIS} long at most")
+
+
+def _typical(*sizes: Size) -> list[int]:
+    return [int(size) if isinstance(size, numbers.Integral) else _LARGE for size in sizes]
+
+
+def fixed_sizes(problem: Gemm) -> dict[str, int]:
+    """The kernel's symbols to which the problem gives a value."""
+    sizes = {"M": problem.m, "N": problem.n, "K": problem.k} | {f"B{a}": n for a, n in enumerate(problem.batch_shape)}
+    return {name: int(size) for name, size in sizes.items() if isinstance(size, numbers.Integral)}
+
+
+def dense_storage(problem: Gemm) -> dict[str, Storage]:
+    """How the problem's tensors lie in memory if they have no gaps."""
+    (m, n, k), batch = _typical(problem.m, problem.n, problem.k), _typical(*problem.batch_shape)
+
+    def matrix(rows: int, columns: int, order: str, dtype: object) -> Storage:
+        *outer, row, column = dense_strides((*batch, rows, columns) if order == "r" else (*batch, columns, rows))
+        strides = (*outer, row, column) if order == "r" else (*outer, column, row)
+        return Storage.of((*batch, rows, columns), strides, as_dtype(dtype))
+
+    out = matrix(m, n, problem.layout[2], problem.out_dtype)
+    operands = {
+        "a": matrix(m, k, problem.layout[0], problem.dtype),
+        "b": matrix(k, n, problem.layout[1], problem.dtype),
+    }
+    return operands | {
+        "c": out,
+        "residual": out,
+        "out": out,
+        "bias": Storage.of((n,), (1,), as_dtype(problem.out_dtype)),
+    }
+
+
+def choose_kernel(
+    problem: Gemm, storage: Mapping[str, Storage], target: Target, tile: Sequence[int] | None = None
+) -> tuple[GemmKernel, str]:
+    """The kernel, and the reason for its tile."""
+    if tile is None:
+        tile, reason = _choose_tile(problem, storage, target)
+    elif not (
+        isinstance(tile, Sequence) and len(tile) == 3 and all(isinstance(n, int) and 0 < n <= _MAX_TILE for n in tile)
+    ):
+        raise ArgumentError(f"tile must be three ints from 1 to {_MAX_TILE}, such as (128, 128, 64); not {tile!r}")
+    else:
+        reason = "as asked"
+    terms = {"alpha": problem.alpha != 1, "c": problem.beta != 0, "bias": problem.bias, "residual": problem.residual}
+    extras = frozenset(name for name, present in terms.items() if present)
+    activation = None if problem.activation is None else Activation(problem.activation)
+    dtypes, sides = (as_dtype(problem.dtype), as_dtype(problem.out_dtype)), (tile[0], tile[1], tile[2])
+    kernel = GemmKernel(*dtypes, sides, len(problem.batch_shape), extras, activation)
+    return kernel, f"tile {' x '.join(map(str, tile))}: {reason}"
+
+
+def _choose_tile(problem: Gemm, storage: Mapping[str, Storage], target: Target) -> tuple[tuple[int, int, int], str]:
+    """The tile that finishes soonest, counting whole rounds of workgroups."""
+    dtype, (m, n) = as_dtype(problem.dtype), _typical(problem.m, problem.n)
+    on_matrix_units = any(instruction.dtype is dtype for instruction in target.instructions.values())
+    speeds = dict(_MATRIX_TILES if on_matrix_units else _THREAD_TILES)
+    tensors = ["a", "b", "out", *["c"] * bool(problem.beta), *["residual"] * problem.residual]
+    if target.copy_engine and any(storage[name].alignment < target.copy_engine.alignment for name in tensors):
+        speeds.pop((128, 256), None)  # unaligned tiles pass through registers, which the largest tile has none to spare
+
+    def tiles(tile: tuple[int, int]) -> int:
+        return math.prod(_typical(*problem.batch_shape)) * -(-m // tile[0]) * -(-n // tile[1])
+
+    def rounds(tile: tuple[int, int]) -> int:
+        return max(1, -(-tiles(tile) // target.multiprocessors))
+
+    best = min(speeds, key=lambda tile: rounds(tile) * math.prod(tile) / speeds[tile])
+    reason = f"the soonest done of {len(speeds)}; {tiles(best)} tiles take {rounds(best)} round(s) on {target.multiprocessors} multiprocessors"
+    return (*best, _ROW_BYTES // dtype.bytes), reason

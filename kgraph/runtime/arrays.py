@@ -1,0 +1,177 @@
+"""The callers' arrays: NumPy, PyTorch and CuPy. Neither of the last two is imported until one arrives."""
+
+from __future__ import annotations
+
+import sys
+from functools import cache
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kgraph.dtypes import DType, as_dtype
+from kgraph.errors import ArgumentError
+from kgraph.graph.parameters import WIDEST_ACCESS, Storage, dense_strides
+from kgraph.runtime.buffers import DeviceArray
+
+CPU = -1
+_dtype = cache(as_dtype)
+
+
+class Form(NamedTuple):
+    """All that a launch depends on, of an array, but its address. Strides count elements."""
+
+    device: int
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    misalignment: int = 0
+
+    @classmethod
+    def dense(cls, device: int, dtype: DType, shape: tuple[int, ...]) -> Form:
+        return cls(device, dtype, shape, dense_strides(shape))
+
+    @property
+    def storage(self) -> Storage:
+        return Storage.of(self.shape, self.strides, self.dtype, self.misalignment)
+
+    def broadcast_to(self, shape: tuple[int, ...], name: str) -> Form:
+        padding = len(shape) - len(self.shape)
+        if padding < 0 or any(have not in (1, want) for have, want in zip(self.shape, shape[padding:], strict=True)):
+            raise ArgumentError(f"{name} has the shape {list(self.shape)}, which does not broadcast to {list(shape)}")
+        strides = (0,) * padding + tuple(
+            0 if size == 1 else s for size, s in zip(self.shape, self.strides, strict=True)
+        )
+        return self._replace(shape=shape, strides=strides)
+
+    def with_new_axis(self, axis: int) -> Form:
+        return self._replace(
+            shape=(*self.shape[:axis], 1, *self.shape[axis:]), strides=(*self.strides[:axis], 0, *self.strides[axis:])
+        )
+
+
+class NumPy:
+    def describe(self, array: Any) -> tuple[Form, int]:
+        """An array's form and address."""
+        if not array.dtype.isnative or any(stride % array.itemsize for stride in array.strides):
+            raise ArgumentError("an array must have this machine's byte order, and strides of whole elements; copy it")
+        strides = tuple(stride // array.itemsize for stride in array.strides)
+        return Form(CPU, _dtype(array.dtype), array.shape, strides), self.address(array)
+
+    def address(self, array: Any) -> int:
+        return array.__array_interface__["data"][0]
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Any:
+        return np.empty(shape, dtype.numpy)
+
+    def on_host(self, array: Any) -> np.ndarray:
+        """A CPU array as a NumPy array with the same memory."""
+        return np.asarray(array)
+
+    def stream(self, device: int) -> int:
+        raise NotImplementedError
+
+
+class Torch(NumPy):
+    def __init__(self) -> None:
+        self._torch = sys.modules["torch"]
+        self._dtypes = {dtype: getattr(self._torch, dtype.numpy.name, None) for dtype in DType}
+
+    def describe(self, array: Any) -> tuple[Form, int]:
+        if not (array.is_cuda or array.is_cpu) or array.layout is not self._torch.strided:
+            raise ArgumentError(f"a tensor must be dense, and on the CPU or a CUDA device, not {array.device}")
+        address = array.data_ptr()
+        return Form(
+            array.get_device(), _dtype(array.dtype), array.shape, array.stride(), address % WIDEST_ACCESS
+        ), address
+
+    def address(self, array: Any) -> int:
+        return array.data_ptr()
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Any:
+        return like.new_empty(shape, dtype=self._dtypes[dtype])
+
+    def on_host(self, array: Any) -> np.ndarray:
+        bits = array.detach().view(self._torch.int16) if array.dtype is self._torch.bfloat16 else array.detach()
+        return bits.numpy().view(_dtype(array.dtype).numpy)
+
+    def stream(self, device: int) -> int:
+        return self._torch._C._cuda_getCurrentRawStream(device)  # torch.cuda.current_stream costs microseconds
+
+
+class CuPy(NumPy):
+    def __init__(self) -> None:
+        self._cupy = sys.modules["cupy"]
+
+    def describe(self, array: Any) -> tuple[Form, int]:
+        address, strides = array.data.ptr, tuple(stride // array.itemsize for stride in array.strides)
+        return Form(array.device.id, _dtype(array.dtype), array.shape, strides, address % WIDEST_ACCESS), address
+
+    def address(self, array: Any) -> int:
+        return array.data.ptr
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Any:
+        with like.device:
+            return self._cupy.empty(shape, dtype.numpy)
+
+    def stream(self, device: int) -> int:
+        return self._cupy.cuda.get_current_stream(device).ptr
+
+
+class Driver(NumPy):
+    def describe(self, array: Any) -> tuple[Form, int]:
+        return describe(array.host)[0]._replace(device=0), array.address
+
+    def stream(self, device: int) -> int:
+        return 0
+
+
+@cache
+def library_of(kind: type) -> NumPy:
+    if kind is DeviceArray:
+        return Driver()
+    for module, name, library in (("numpy", "ndarray", NumPy), ("torch", "Tensor", Torch), ("cupy", "ndarray", CuPy)):
+        if module in sys.modules and issubclass(kind, getattr(sys.modules[module], name)):
+            return library()
+    raise ArgumentError(f"expected a NumPy, PyTorch or CuPy array, not {kind.__name__}")
+
+
+def describe(array: Any) -> tuple[Form, int]:
+    return library_of(type(array)).describe(array)
+
+
+def host_view(array: Any, form: Form) -> np.ndarray:
+    """A CPU array's memory, seen in another form."""
+    host = library_of(type(array)).on_host(array)
+    strides = [stride * host.itemsize for stride in form.strides]
+    bits = np.lib.stride_tricks.as_strided(host.view(f"u{host.itemsize}"), tuple(form.shape), strides)
+    return bits.view(host.dtype)
+
+
+def common_device(forms: dict[str, Form]) -> int:
+    devices = {form.device for form in forms.values()}
+    if len(devices) > 1:
+        places = (f"{name} is on {'the CPU' if f.device == CPU else f'GPU {f.device}'}" for name, f in forms.items())
+        raise ArgumentError(f"the arrays must be on one device, but {', '.join(places)}")
+    return devices.pop() if devices else CPU
+
+
+def overlap(first: tuple[Form, int], second: tuple[Form, int]) -> bool:
+    """Whether two arrays, each a form and an address, share an element. Neither is read."""
+
+    def outline(form: Form, address: int) -> np.ndarray:
+        strides = tuple(stride * form.dtype.bytes for stride in form.strides)
+        interface = {
+            "shape": tuple(form.shape),
+            "strides": strides,
+            "typestr": f"V{form.dtype.bytes}",
+            "data": (address, True),
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+    if 0 in first[0].shape or 0 in second[0].shape:
+        return False
+    try:
+        return np.shares_memory(outline(*first), outline(*second), max_work=10_000)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True

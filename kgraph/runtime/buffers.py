@@ -1,0 +1,44 @@
+"""GPU memory and timing through the driver alone, so that the command line needs no array library."""
+
+from __future__ import annotations
+
+import statistics
+import weakref
+from collections.abc import Callable
+
+import numpy as np
+
+from kgraph.runtime.driver import checked, cuda, device
+
+
+class DeviceArray:
+    """A copy, on GPU 0, of a NumPy array that has no gaps."""
+
+    def __init__(self, host: np.ndarray) -> None:
+        self.host = host
+        with device(0).current():
+            self.address = int(checked(cuda().cuMemAlloc(max(host.nbytes, 1))))
+            weakref.finalize(self, cuda().cuMemFree, self.address)
+            checked(cuda().cuMemcpyHtoD(self.address, host.ctypes.data, host.nbytes))
+
+    def copy_back(self) -> None:
+        with device(0).current():
+            checked(cuda().cuMemcpyDtoH(self.host.ctypes.data, self.address, self.host.nbytes))
+
+
+def median_seconds(call: Callable[[], object], bursts: int = 5, burst: int = 10) -> float:
+    """The GPU time of a call that works on the default stream, when calls follow each other."""
+    driver, samples = cuda(), []
+    with device(0).current():
+        start, end = (checked(driver.cuEventCreate(0)) for _ in range(2))
+        for _ in range(bursts):
+            call()
+            checked(driver.cuEventRecord(start, 0))
+            for _ in range(burst):
+                call()
+            checked(driver.cuEventRecord(end, 0))
+            checked(driver.cuEventSynchronize(end))
+            samples.append(checked(driver.cuEventElapsedTime(start, end)) / 1e3 / burst)
+        for event in (start, end):
+            driver.cuEventDestroy(event)
+    return statistics.median(samples)

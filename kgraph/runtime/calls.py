@@ -1,0 +1,122 @@
+"""One call of a thread-level graph, prepared for arrays of known forms: on their GPU, or in the simulator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from kgraph.analysis.binding import Sizes, bind_sizes, refuse_assumption, unmet_size_assumption, value_of
+from kgraph.errors import ArgumentError
+from kgraph.graph.expr import as_expr
+from kgraph.graph.indexing import stride_symbols
+from kgraph.graph.kernel import KernelGraph
+from kgraph.graph.ops import Kernel
+from kgraph.graph.parameters import MULTIPROCESSORS, WIDEST_ACCESS, Parameter
+from kgraph.runtime.arrays import CPU, Form, common_device, host_view, library_of, overlap
+from kgraph.runtime.driver import device
+from kgraph.runtime.launch import Executable, Launcher
+from kgraph.sim.findings import CheckError
+from kgraph.sim.run import run
+
+_REMEMBERED_ADDRESSES = 256
+
+
+def unmet_assumption(kernel: Kernel, forms: Mapping[str, Form]) -> str | None:
+    """The first thing that a lowered kernel takes for granted, and that is not so of these arrays."""
+    for name, form in forms.items():
+        parameter = kernel.parameter(name)
+        if unmet := unmet_size_assumption(parameter, form.shape):
+            return unmet
+        if form.device == CPU:
+            continue  # the simulator lays each tensor out as the kernel wants it
+        contiguous, alignment = parameter.storage.contiguous_axis, parameter.storage.alignment
+        strides = {axis: stride for axis, stride in enumerate(form.strides) if form.shape[axis] > 1}
+        if contiguous is not None and strides.pop(contiguous, 1) != 1:
+            return f"axis {contiguous} of {name} is contiguous"
+        offsets = [form.misalignment, *(stride * form.dtype.bytes for stride in strides.values())]
+        if alignment > 1 and any(offset % alignment or offset < 0 for offset in offsets):
+            return f"the rows of {name} start on multiples of {alignment} bytes"
+    return None
+
+
+def _bind_strides(parameter: Parameter, form: Form, free: set[str], values: dict[str, Any]) -> None:
+    for axis, (declared, size, actual) in enumerate(zip(parameter.strides, form.shape, form.strides, strict=True)):
+        used = size > 1 and 0 not in form.shape
+        if (stride := as_expr(declared)).op == "symbol" and stride.data in free:
+            values.setdefault(stride.data, actual if used else WIDEST_ACCESS)
+        if used and value_of(stride, values) != actual:
+            raise ArgumentError(f"axis {axis} of {parameter.name} has the stride {actual}, but must have {declared}")
+
+
+class Call:
+    """`may_alias` names the inputs that are allowed to be the very array that is written."""
+
+    def __init__(
+        self,
+        graph: KernelGraph,
+        executable: Callable[[], Executable],
+        forms: dict[str, Form],
+        sizes: Sizes,
+        may_alias: Collection[str] = (),
+    ) -> None:
+        self._graph, self._forms, self._sizes, self._may_alias = graph, forms, sizes, may_alias
+        kernel = graph.kernel
+        self._parameters, self._device = kernel.parameters, common_device(forms)
+        self._first_tensor = next((number for number, p in enumerate(kernel.parameters) if p.is_tensor), 0)
+        if assumption := unmet_assumption(kernel, forms):
+            raise refuse_assumption(kernel, assumption)
+        self._tables: dict[tuple[Any, ...], Any] = {}
+        self._launcher: Launcher | None = None
+        if self._device != CPU:
+            gpu = device(self._device)
+            shapes = {name: form.shape for name, form in forms.items()}
+            values = bind_sizes(kernel, shapes, {MULTIPROCESSORS: gpu.multiprocessors, **sizes})
+            for name, form in forms.items():
+                _bind_strides(kernel.parameter(name), form, stride_symbols(kernel), values)
+            self._launcher = Launcher(executable(), gpu, values)
+
+    def __call__(self, arguments: Sequence[Any], raw: tuple[Any, ...]) -> None:
+        """Both hold one entry for each parameter. In `raw`, an array's entry is its address."""
+        if self._launcher is None:
+            self._check_overlaps(raw)
+            self._simulate(arguments)
+            return
+        table = self._tables.get(raw)
+        if table is None:
+            self._check_overlaps(raw)
+            if len(self._tables) >= _REMEMBERED_ADDRESSES:
+                self._tables = {}
+            table = self._tables[raw] = self._launcher.pack(raw)
+        self._launcher(table, library_of(type(arguments[self._first_tensor])).stream(self._device))
+
+    def _check_overlaps(self, raw: tuple[Any, ...]) -> None:
+        placed = {p.name: (self._forms[p.name], x) for p, x in zip(self._parameters, raw, strict=True) if p.is_tensor}
+        for name in (parameter.name for parameter in self._parameters if parameter.is_written):
+            form = self._forms[name]
+            if 0 not in form.shape and any(
+                size > 1 and not s for size, s in zip(form.shape, form.strides, strict=True)
+            ):
+                raise ArgumentError(f"{name} is written, so it cannot be a broadcast view")
+            for other in placed.keys() - {name}:
+                in_place = (
+                    other in self._may_alias
+                    and placed[other][1] == placed[name][1]
+                    and _same_walk(form, placed[other][0])
+                )
+                if not in_place and overlap(placed[name], placed[other]):
+                    raise ArgumentError(f"{name} is written, and shares memory with {other}; give it its own array")
+
+    def _simulate(self, arguments: Sequence[Any]) -> None:
+        pairs = zip(self._parameters, arguments, strict=True)
+        given = {p.name: host_view(value, self._forms[p.name]) if p.is_tensor else value for p, value in pairs}
+        if locked := [p.name for p in self._parameters if p.is_written and not given[p.name].flags.writeable]:
+            raise ArgumentError(f"{locked[0]} is written, but its array is read-only")
+        results, findings = run(self._graph, given, self._sizes)
+        if findings:
+            raise CheckError(findings)
+        for name, result in results.items():
+            given[name][...] = result
+
+
+def _same_walk(a: Form, b: Form) -> bool:
+    return all(size == 1 or x == y for size, x, y in zip(a.shape, a.strides, b.strides, strict=True))

@@ -1,0 +1,92 @@
+"""NVRTC, behind a disk cache that processes can share. It needs no GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from kgraph.errors import KGraphError, ToolError, require
+from kgraph.files import write_atomically
+
+CUDA_EXTRA = "'kgraph-toolkit[cuda]'"
+_CACHE_FORMAT = 1
+
+
+class Binary(NamedTuple):
+    code: bytes
+    log: str
+
+    @property
+    def registers(self) -> int:
+        """For each thread, at launch."""
+        return self._figure(r"Used (\d+) registers")
+
+    @property
+    def spilled_bytes(self) -> int:
+        """What a thread keeps in local memory: spilled registers, and arrays that did not stay in registers."""
+        return max(self._figure(r"(\d+) bytes spill stores"), self._figure(r"(\d+) bytes stack frame"))
+
+    def _figure(self, pattern: str) -> int:
+        return max(map(int, re.findall(pattern, self.log)))
+
+
+def cache_directory() -> Path:
+    if chosen := os.environ.get("KGRAPH_CACHE_DIR"):
+        return Path(chosen)
+    return Path(require("platformdirs", "the kernel cache", "platformdirs").user_cache_dir("kgraph"))
+
+
+def compile_cuda(source: str, architecture: str) -> Binary:
+    nvrtc = require("cuda.bindings.nvrtc", "compiling CUDA", CUDA_EXTRA)
+    try:
+        _, *version = nvrtc.nvrtcVersion()
+    except Exception as error:  # the bindings load the library on first use, and raise their own kinds of error
+        raise ToolError(f"compiling CUDA needs the NVRTC library: pip install {CUDA_EXTRA}") from error
+    options = [
+        f"-arch={architecture}",
+        "--ptxas-options=-v",
+        "--diag-suppress=177,549,550",
+    ]  # unused and unset variables
+    key = hashlib.sha256(repr((_CACHE_FORMAT, version, options, source)).encode()).hexdigest()
+    path = cache_directory() / f"{key}.kernel"
+    binary = _read(path)
+    if binary is None:
+        binary = _run_nvrtc(nvrtc, source, options)
+        with contextlib.suppress(OSError, KGraphError):  # a cache that cannot be written only costs time
+            path.parent.mkdir(parents=True, exist_ok=True)
+            content = binary.log.encode() + b"\0" + binary.code
+            write_atomically(path, hashlib.sha256(content).digest() + content)
+    return binary
+
+
+def _read(path: Path) -> Binary | None:
+    """An entry is a checksum, the log, a zero byte and the code. A damaged one counts as absent."""
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    checksum, content = stored[:32], stored[32:]
+    log, _, code = content.partition(b"\0")
+    return Binary(code, log.decode()) if hashlib.sha256(content).digest() == checksum else None
+
+
+def _run_nvrtc(nvrtc: ModuleType, source: str, options: list[str]) -> Binary:
+    def fetch(program: Any, what: str) -> bytes:
+        buffer = bytearray(getattr(nvrtc, f"nvrtcGet{what}Size")(program)[1])
+        getattr(nvrtc, f"nvrtcGet{what}")(program, buffer)
+        return bytes(buffer)
+
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        log = fetch(program, "ProgramLog").replace(b"\0", b"").decode(errors="replace")
+        if int(status):
+            raise ToolError(f"NVRTC could not compile the kernel:\n{log}")
+        return Binary(fetch(program, "CUBIN"), log)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

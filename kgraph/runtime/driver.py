@@ -1,0 +1,89 @@
+"""The CUDA driver: devices, their contexts, and tensor maps."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+from kgraph.dtypes import DType
+from kgraph.errors import ToolError, require
+from kgraph.graph.descriptors import TensorMap
+from kgraph.runtime.compiler import CUDA_EXTRA
+
+TENSOR_MAP_BYTES = 128
+_MAP_TYPES = {DType.F16: "FLOAT16", DType.BF16: "BFLOAT16", DType.F32: "FLOAT32", DType.I32: "INT32"}
+
+
+@cache
+def cuda() -> ModuleType:
+    driver = require("cuda.bindings.driver", "running on a GPU", CUDA_EXTRA)
+    try:
+        checked(driver.cuInit(0))
+    except Exception as error:  # the bindings load the library on first use, and raise their own kinds of error
+        raise ToolError(f"no usable NVIDIA driver ({error}); NumPy arrays run in the simulator instead") from error
+    return driver
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    if int(result[0]):
+        raise ToolError(f"the CUDA driver reports {result[0].name}")
+    return result[-1]
+
+
+class Device:
+    def __init__(self, ordinal: int) -> None:
+        driver = cuda()
+        self._handle = checked(driver.cuDeviceGet(ordinal))
+        self.name = checked(driver.cuDeviceGetName(128, self._handle)).partition(b"\0")[0].decode()
+        self.target = f"sm_{self._attribute('COMPUTE_CAPABILITY_MAJOR')}{self._attribute('COMPUTE_CAPABILITY_MINOR')}"
+        self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
+        self.context = checked(driver.cuDevicePrimaryCtxRetain(self._handle))  # the one that PyTorch and CuPy use
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(cuda().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return checked(cuda().cuDeviceGetAttribute(attribute, self._handle))
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        checked(cuda().cuCtxPushCurrent(self.context))
+        try:
+            yield
+        finally:
+            cuda().cuCtxPopCurrent()
+
+    def load(self, code: bytes, entry: str, shared_bytes: int) -> Any:
+        driver = cuda()
+        with self.current():
+            function = checked(driver.cuModuleGetFunction(checked(driver.cuModuleLoadData(code)), entry.encode()))
+            attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            checked(driver.cuFuncSetAttribute(function, attribute, shared_bytes))
+        return function
+
+
+device = cache(Device)
+
+
+class TensorMapEncoder:
+    """Everything about a tensor map but the tensor's address."""
+
+    def __init__(self, tensor_map: TensorMap, dtype: DType, sizes: Sequence[int], strides: Sequence[int]) -> None:
+        driver, swizzle = cuda(), f"{tensor_map.swizzle}B" if tensor_map.swizzle else "NONE"
+        self._head = getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_MAP_TYPES[dtype]}"), len(sizes)
+        self._tail = (
+            [driver.cuuint64_t(size) for size in sizes],
+            [driver.cuuint64_t(stride * dtype.bytes) for stride in strides[1:] or (0,)],
+            [driver.cuuint32_t(size) for size in tensor_map.box],
+            [driver.cuuint32_t(1)] * len(sizes),
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+
+    def __call__(self, address: int) -> bytes:
+        encoded = checked(cuda().cuTensorMapEncodeTiled(*self._head, address, *self._tail))
+        return ctypes.string_at(encoded.getPtr(), TENSOR_MAP_BYTES)

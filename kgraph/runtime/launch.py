@@ -1,0 +1,105 @@
+"""Launching a thread-level graph on a GPU."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import struct
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from kgraph.analysis.binding import value_of
+from kgraph.analysis.shared import check_shared_limit, shared_memory
+from kgraph.codegen.arguments import kernel_arguments
+from kgraph.codegen.cuda import CudaKernel
+from kgraph.errors import ArgumentError, LimitError
+from kgraph.graph.expr import INT32_MAX
+from kgraph.graph.indexing import Indexer
+from kgraph.graph.kernel import KernelGraph
+from kgraph.runtime.compiler import Binary, compile_cuda
+from kgraph.runtime.driver import Device, TensorMapEncoder, checked, cuda
+from kgraph.targets import target_of
+
+_GRID_LIMITS = (INT32_MAX, 65535, 65535)
+
+
+class Executable:
+    """A snapshot of a thread-level graph, as source, as a binary, and loaded on devices."""
+
+    def __init__(self, graph: KernelGraph) -> None:
+        graph.validate()
+        check_shared_limit(graph)
+        self.graph, self.edits, self.target = graph.copy(), graph.edits, target_of(graph)
+        if (graph.kernel.threads or 0) > self.target.max_threads:
+            raise LimitError(f"a workgroup on {self.target.name} has {self.target.max_threads} threads at most")
+        printed = CudaKernel(graph)
+        self.source, self._entry = printed.code, printed.entry
+        self.arguments, self.shared_bytes = kernel_arguments(graph), shared_memory(graph).total
+        indexer = Indexer(self.graph)
+        self.grid = [indexer.size(axis) for axis in graph.launch_axes()]
+        self._functions: dict[Device, Any] = {}
+
+    @cached_property
+    def binary(self) -> Binary:
+        return compile_cuda(self.source, self.target.architecture)
+
+    def function(self, device: Device) -> Any:
+        if device.target != self.target.name:
+            raise ArgumentError(
+                f"this kernel is for {self.target.name}, but the arrays are on {device.name} ({device.target}); "
+                "NumPy arrays run in the simulator"
+            )
+        if device not in self._functions:
+            self._functions[device] = device.load(self.binary.code, self._entry, self.shared_bytes)
+        return self._functions[device]
+
+
+class Launcher:
+    """An executable with its sizes bound. `pack` does the work that depends on addresses, so a launch does none."""
+
+    def __init__(self, executable: Executable, device: Device, values: Mapping[str, Any]) -> None:
+        kernel, (tensor_maps, self._parameters, sizes) = executable.graph.kernel, executable.arguments
+        grid = [*(max(0, value_of(size, values)) for size in executable.grid), 1, 1, 1][:3]
+        if any(size > limit for size, limit in zip(grid, _GRID_LIMITS, strict=True)):
+            raise LimitError(
+                f"{kernel.name} would need a grid of {grid}; the limit is {_GRID_LIMITS}. Use larger tiles"
+            )
+        self.is_empty = not math.prod(grid)
+        self._device, self._context = device, int(device.context)
+        self._configuration = (executable.function(device), *grid, kernel.threads, 1, 1, executable.shared_bytes)
+        self._sizes = [struct.pack("q", value_of(size, values)) for size in sizes]
+        self._encoders = [
+            (
+                self._parameters.index(parameter := kernel.parameter(m.parameter)),
+                TensorMapEncoder(
+                    m, parameter.dtype, *([value_of(x, values) for x in part] for part in (m.sizes, m.strides))
+                ),
+            )
+            for m in tensor_maps
+        ]
+        self._launch, self._current_context = cuda().cuLaunchKernel, cuda().cuCtxGetCurrent
+
+    def pack(self, arguments: Sequence[int | float]) -> Any:
+        """The launch's parameter table, from an address or a number for each parameter."""
+        with self._device.current():
+            fields = [encode(int(arguments[number])) for number, encode in self._encoders]
+        for parameter, argument in zip(self._parameters, arguments, strict=True):
+            kind = (
+                ctypes.c_void_p
+                if parameter.is_tensor
+                else ctypes.c_float
+                if parameter.dtype.kind == "float"
+                else ctypes.c_int
+            )
+            fields.append(bytes(kind(argument)))  # type: ignore[arg-type]
+        return (ctypes.c_char_p * (len(fields) + len(self._sizes)))(*fields, *self._sizes)
+
+    def __call__(self, table: Any, stream: int) -> None:
+        if self.is_empty:
+            return
+        if int(self._current_context()[1]) == self._context:
+            checked(self._launch(*self._configuration, stream, ctypes.addressof(table), 0))
+            return
+        with self._device.current():
+            checked(self._launch(*self._configuration, stream, ctypes.addressof(table), 0))

@@ -1,0 +1,109 @@
+"""Tile products and matrix instructions."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import numpy as np
+
+from kgraph.errors import GraphError
+from kgraph.graph import dims, ops
+from kgraph.graph.descriptors import MatrixDescriptor
+from kgraph.sim.access import Access
+from kgraph.sim.arithmetic import multiply_thread_tiles, set_tile
+from kgraph.sim.findings import FindingKind
+from kgraph.sim.semantics import execute
+from kgraph.sim.state import Threads
+from kgraph.sim.synchronisation import queue_agent
+from kgraph.sim.transfers import whole_tile
+from kgraph.targets import target_of
+from kgraph.targets.lanemap import LaneMap
+
+
+def _issue(threads: Threads, tile: int, accumulator: bool) -> np.ndarray:
+    """Hand a tile's registers to the matrix unit, until the wait."""
+    launch, address = threads.launch, threads.launch.graph.coordinates.describe(tile)
+    if threads.unfenced is None:
+        launch.report(
+            FindingKind.RACE, "{} takes {address} with no matrix fence before it", threads.me(), address=address
+        )
+    elif tile in threads.unfenced:
+        text = "{} uses {address}, and no matrix fence follows before {} does"
+        launch.report(FindingKind.RACE, text, launch.who(threads.unfenced[tile]), threads.me(), address=address)
+    if not accumulator:
+        threads.check_finished(tile, writing=False)
+        threads.check_written(tile)
+    threads.in_flight[tile] = threads.time, accumulator
+    threads.workgroup.last_issued[queue_agent(threads, ops.Queue.MATRIX)] = threads.time
+    return threads.allocated(tile)
+
+
+@execute.register
+def _contraction(op: ops.TensorContraction, threads: Threads) -> None:
+    dest, accumulate = threads.dimension("dest"), threads.scalar(op.accumulate)
+    unit = queue_agent(threads, ops.Queue.MATRIX) if op.queued else None
+
+    def operand(role: str, transposed: bool) -> np.ndarray:
+        tag = threads.dimension(role)
+        if isinstance(threads.launch.graph.coordinates[tag], dims.LDS):
+            values = whole_tile(threads, tag, unit).read()
+        else:
+            values = _issue(threads, tag, accumulator=False) if op.queued else threads.read(tag)
+        return values.T if transposed else values
+
+    if threads.launch.per_thread:
+        product = multiply_thread_tiles(threads)
+    else:
+        product = operand("lhs", op.transposed[0]) @ operand("rhs", op.transposed[1])
+    if op.queued:
+        _accumulate(threads, dest, Ellipsis, product, accumulate)
+    else:
+        set_tile(threads, dest, threads.read(dest) + product if accumulate else product)
+
+
+def _accumulate(threads: Threads, dest: int, registers: object, product: np.ndarray, accumulate: bool) -> None:
+    total = threads.values[dest] = np.array(_issue(threads, dest, accumulator=True))
+    if accumulate:
+        threads.check_written(dest, registers)
+    total[registers] = total[registers] + product if accumulate else product  # type: ignore[call-overload]
+    if dest in threads.unwritten:
+        threads.unwritten[dest][registers] = False  # type: ignore[call-overload]
+
+
+@cache
+def _flat_positions(lane_map: LaneMap, threads: int) -> np.ndarray:
+    """For [thread, register], the row-major position that an instruction's lane map gives it."""
+    numbers = dict(zip(("thread", "register"), np.ogrid[:threads, : lane_map.registers], strict=True))
+    flat = np.zeros((threads, lane_map.registers), int)
+    for digit in (digit for axis in lane_map.axes for digit in axis):
+        flat = flat * digit.size + numbers[digit.source] // digit.stride % digit.size
+    return flat
+
+
+@execute.register
+def _multiply(op: ops.Multiply, threads: Threads) -> None:
+    launch = threads.launch
+    instruction = launch.prepared(threads.op, lambda: target_of(launch.graph).instructions[op.instruction])
+    if len(threads.active_ids) != instruction.threads:
+        raise GraphError(f"{threads.me()[2]} must be run by {instruction.threads} threads together")
+
+    def from_buffer(role: str, descriptor: MatrixDescriptor, outer: int) -> np.ndarray:
+        buffer = threads.dimension(role)
+        base = launch.shared.offsets[buffer]
+        addresses = descriptor.addresses(base + threads.scalar(descriptor.start), *np.ogrid[:outer, : instruction.k])
+        offsets = (addresses - base) // instruction.dtype.bytes
+        return Access(threads, buffer, offsets, unit=queue_agent(threads, ops.Queue.MATRIX)).read()
+
+    if isinstance(op.lhs, MatrixDescriptor):
+        lhs = from_buffer("lhs", op.lhs, instruction.m)
+    else:
+        first, lhs = threads.scalar(op.lhs), np.empty((instruction.m, instruction.k), np.float32)
+        held = _issue(threads, threads.dimension("lhs"), accumulator=False)
+        lhs.flat[_flat_positions(instruction.lhs, instruction.threads)] = held[
+            :, first : first + instruction.lhs.registers
+        ]
+    product = lhs @ from_buffer("rhs", op.rhs, instruction.n).T
+    first = threads.scalar(op.first_accumulator)
+    registers = np.s_[:, first : first + instruction.accumulator.registers]
+    spread = product.ravel()[_flat_positions(instruction.accumulator, instruction.threads)]
+    _accumulate(threads, threads.dimension("dest"), registers, spread, threads.scalar(op.accumulate))

@@ -1,0 +1,137 @@
+"""Running a whole launch."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from kgraph.analysis.binding import (
+    Sizes,
+    bind_sizes,
+    check_dtype,
+    checked_scalar,
+    refuse_assumption,
+    shape_of,
+    unmet_size_assumption,
+    value_of,
+)
+from kgraph.dtypes import as_dtype
+from kgraph.errors import LimitError
+from kgraph.graph import ops
+from kgraph.graph.indexing import graph_symbols
+from kgraph.graph.kernel import KernelGraph
+from kgraph.graph.parameters import MULTIPROCESSORS, Access
+from kgraph.sim.budget import check_budget
+from kgraph.sim.control import run_section
+from kgraph.sim.findings import Finding, FindingKind
+from kgraph.sim.state import Launch, Threads, Workgroup
+from kgraph.sim.tensors import Tensor, bind_strides
+from kgraph.targets import target_of
+
+MAX_SECONDS = 300.0
+_LOCKSTEP = 128  # threads that are stepped together: one warpgroup
+
+
+def run(
+    graph: KernelGraph, arguments: Mapping[str, Any], sizes: Sizes, max_seconds: float = MAX_SECONDS
+) -> tuple[dict[str, np.ndarray], list[Finding]]:
+    """Simulate a kernel on NumPy arrays, which stay as they are. Gives each written tensor, and the findings."""
+    graph.validate()
+    launch, shapes = _bind(graph, arguments, sizes)
+    grid = _affordable_grid(launch, shapes, max_seconds)
+    for name, shape in shapes.items():
+        parameter = graph.kernel.parameter(name)
+        tensor = launch.tensors[name] = Tensor(parameter, shape, launch.values, launch.reading_agents)
+        if parameter.access is not Access.OUT:
+            tensor.fill(arguments.get(name, 0))
+    deadline = time.monotonic() + 2 * max_seconds
+    with np.errstate(all="ignore"):
+        finished = all(_run_workgroup(launch, index, deadline) for index in itertools.product(*map(range, grid)))
+    written = [tensor for tensor in launch.tensors.values() if tensor.parameter.is_written]
+    for tensor in written if finished else ():
+        _check_written(launch, tensor)
+    results = {t.parameter.name: t.elements(t.values).astype(t.parameter.dtype.numpy, order="C") for t in written}
+    return results, list(launch.findings.values())
+
+
+def check_affordable(graph: KernelGraph, sizes: Sizes) -> None:
+    """Refuse a simulation that is too large, before anyone makes its arrays."""
+    _affordable_grid(*_bind(graph, {}, sizes), MAX_SECONDS)
+
+
+def _affordable_grid(launch: Launch, shapes: dict[str, tuple[int, ...]], max_seconds: float) -> list[int]:
+    grid = [max(0, value_of(launch.indexer.size(axis), launch.values)) for axis in launch.graph.launch_axes()]
+    check_budget(launch, grid, sum(map(math.prod, shapes.values())), max_seconds)
+    return grid
+
+
+def _bind(graph: KernelGraph, arguments: Mapping[str, Any], sizes: Sizes) -> tuple[Launch, dict[str, tuple[int, ...]]]:
+    kernel = graph.kernel
+    tensors = [parameter for parameter in kernel.parameters if parameter.is_tensor]
+    scalars = {p.name: checked_scalar(p, arguments[p.name]) for p in kernel.parameters if not p.is_tensor}
+    given = {p.name: arguments[p.name] for p in tensors if p.name in arguments}
+    for name, array in given.items():
+        check_dtype(kernel.parameter(name), as_dtype(array.dtype))
+    known = {MULTIPROCESSORS: target_of(graph).multiprocessors, **sizes, **scalars}
+    values = bind_sizes(kernel, {name: array.shape for name, array in given.items()}, known)
+    values |= {name: np.float32(value) for name, value in scalars.items() if isinstance(value, float)}
+    shapes = {parameter.name: shape_of(parameter, values) for parameter in tensors}
+    for parameter in tensors:
+        if assumption := unmet_size_assumption(parameter, shapes[parameter.name]):
+            raise refuse_assumption(kernel, assumption)
+        bind_strides(parameter, shapes[parameter.name], values)
+    for name in graph_symbols(graph):
+        value_of(name, values)
+    return Launch(graph, values), shapes
+
+
+def _thread_groups(launch: Launch, workgroup: Workgroup) -> list[Threads]:
+    graph = launch.graph
+    if launch.per_thread:
+        groups = np.split(np.arange(launch.threads), range(_LOCKSTEP, launch.threads, _LOCKSTEP))
+    else:
+        firsts = launch.prepared(
+            "roles", lambda: {0, *(graph.control[r].first_thread for r in graph.control.find(ops.Role))}
+        )
+        groups = [np.array([first]) for first in sorted(firsts)]
+    values = launch.values | dict(zip(launch.prepared("axes", graph.launch_axes), workgroup.index, strict=True))
+    everyone = [Threads(launch, workgroup, ids, dict(values)) for ids in groups]
+    for threads in everyone:
+        threads.join(0, launch.threads, sum(map(len, groups)))
+    return everyone
+
+
+def _run_workgroup(launch: Launch, index: tuple[int, ...], deadline: float) -> bool:
+    """Each group runs until it must wait. Races are judged by clocks, so any one order finds them."""
+    workgroup, root = Workgroup(launch, index), launch.prepared("root", lambda: launch.graph.root)
+    running = {threads: run_section(threads, root) for threads in _thread_groups(launch, workgroup)}
+    can_go_on: dict[Threads, Callable[[], bool] | None] = dict.fromkeys(running, lambda: True)
+    while running:
+        ready = next((threads for threads in running if (test := can_go_on[threads]) and test()), None)
+        if ready is None:
+            text = f"{' and '.join('{}' for _ in running)} would wait for ever"
+            launch.report(FindingKind.DEADLOCK, text, *(threads.me() for threads in running))
+            return False
+        can_go_on[ready] = next(running[ready], None)
+        if can_go_on[ready] is None:
+            del running[ready]
+        if time.monotonic() > deadline:
+            raise LimitError(f"the simulation ran out of time at {ready.me()[2]}; does its loop end? See max_seconds=")
+    for agent, issued in workgroup.last_issued.items():
+        if workgroup.clocks[:, agent].max() < issued:
+            text = "{} may still be running when its workgroup ends and gives up {address}"
+            launch.report(FindingKind.RACE, text, launch.who(issued), address="its shared memory")
+    return True
+
+
+def _check_written(launch: Launch, tensor: Tensor) -> None:
+    missed = ~tensor.elements(tensor.memory.written)
+    if count := np.count_nonzero(missed):
+        first = ", ".join(str(int(index)) for index in np.unravel_index(missed.argmax(), missed.shape))
+        text = f"{count} of {missed.size} elements are never written, the first being {{address}}"
+        launch.report(FindingKind.UNWRITTEN, text, address=f"{tensor.parameter.name}[{first}]")

@@ -1,0 +1,63 @@
+"""A kernel's tensor arguments, laid out in simulated memory as its strides say."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from kgraph.analysis.binding import value_of
+from kgraph.dtypes import ARITHMETIC
+from kgraph.errors import ArgumentError
+from kgraph.graph.expr import as_expr
+from kgraph.graph.parameters import Parameter
+from kgraph.sim.memory import Memory
+
+
+def bind_strides(parameter: Parameter, shape: tuple[int, ...], values: dict[str, Any]) -> None:
+    """Give the strides that are still free the tightest values that the kernel's assumptions allow."""
+    contiguous, multiple = (
+        parameter.storage.contiguous_axis,
+        max(1, parameter.storage.alignment // parameter.dtype.bytes),
+    )
+    span = 1
+    for axis in sorted(range(len(shape)), key=lambda axis: (axis != contiguous, -axis)):
+        stride = as_expr(parameter.strides[axis])
+        if stride.op == "symbol":
+            values.setdefault(stride.data, span + -span % multiple)
+        span = max(span, value_of(stride, values) * shape[axis])
+
+
+class Tensor:
+    def __init__(self, parameter: Parameter, shape: tuple[int, ...], values: dict[str, Any], agents: int) -> None:
+        self.parameter, self.shape = parameter, shape
+        self.strides = tuple(value_of(stride, values) for stride in parameter.strides)
+        if min(self.strides, default=0) < 0:
+            raise ArgumentError(f"the simulator takes no negative strides, but {parameter.name} has {self.strides}")
+        size = 0 if 0 in shape else 1 + sum((n - 1) * stride for n, stride in zip(shape, self.strides, strict=True))
+        self.memory = Memory(size, agents, tracked=parameter.is_written)
+        self.values = self.memory.bits.view(ARITHMETIC[parameter.dtype.kind].numpy)
+        self.mapped: np.ndarray | None = np.zeros(size, bool)  # None where the strides leave no gaps
+        self.elements(self.mapped)[...] = True
+        if self.mapped.all():
+            self.mapped = None
+
+    def elements(self, flat: np.ndarray) -> np.ndarray:
+        return np.lib.stride_tricks.as_strided(flat, self.shape, [stride * flat.itemsize for stride in self.strides])
+
+    def fill(self, contents: Any) -> None:
+        self.elements(self.values)[...] = contents
+        self.elements(self.memory.written)[...] = True
+
+    def outside(self, offsets: np.ndarray) -> np.ndarray:
+        outside = (offsets < 0) | (offsets >= self.memory.size)
+        return outside if self.mapped is None else outside | ~self.mapped[np.where(outside, 0, offsets)]
+
+    def describe(self, offset: int) -> str:
+        index, rest = [0] * len(self.shape), offset
+        for axis in sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis]):
+            if self.shape[axis] > 1 and self.strides[axis]:
+                index[axis], rest = divmod(rest, self.strides[axis])
+        if rest or not all(0 <= i < n for i, n in zip(index, self.shape, strict=True)):
+            return f"element offset {offset} of {self.parameter.name}"
+        return f"{self.parameter.name}[{', '.join(map(str, index))}]"

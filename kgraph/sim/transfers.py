@@ -1,0 +1,120 @@
+"""Loads, stores and bulk copies."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from kgraph.errors import GraphError
+from kgraph.graph import dims, ops
+from kgraph.graph.descriptors import swizzled
+from kgraph.graph.evaluate import evaluate
+from kgraph.graph.indexing import at_position, positions
+from kgraph.sim.access import Access
+from kgraph.sim.arithmetic import held_positions, set_tile
+from kgraph.sim.findings import FindingKind
+from kgraph.sim.semantics import execute
+from kgraph.sim.state import Threads
+from kgraph.sim.synchronisation import barrier_slot, count_bytes, queue_agent
+
+
+def _transfer(op: ops.Transfer, threads: Threads) -> Access:
+    launch, tile = threads.launch, threads.dimension(op.registers)
+    address = launch.prepared(threads.op, lambda: launch.indexer.transfer_address(threads.op))
+    place, shape = held_positions(threads, tile), threads.register_shape(tile)
+    offsets, valid = (
+        np.broadcast_to(threads.evaluate(address.offset, place), shape),
+        threads.evaluate(address.valid, place),
+    )
+    if launch.per_thread and op.width > 1:
+        offsets, valid = _as_vectors(op, threads, offsets, np.broadcast_to(valid, shape))
+    if launch.per_thread and isinstance(op, ops.Store) and op.registers is dims.MacroTile:
+        valid = valid & (evaluate(launch.registers.layout(tile).replica, threads.values) == 0)
+    return Access(
+        threads, threads.dimension(op.memory), offsets, valid if threads.active is None else valid & threads.active
+    )
+
+
+def _as_vectors(op: ops.Transfer, threads: Threads, offsets: np.ndarray, valid: np.ndarray) -> tuple[Any, Any]:
+    """The hardware is given one address, and one predicate, for each run of elements."""
+    lanes, elements = (4, 2) if getattr(op, "as_matrices", False) else (1, op.width)
+    lane, element = np.ogrid[: offsets.shape[0], : offsets.shape[1]]
+    first = lane - lane % lanes, element - element % elements
+    starts, valid = offsets[first], valid[first]
+    if (misaligned := valid & (starts % (lanes * elements) != 0)).any():
+        thread, register = np.argwhere(misaligned)[0]
+        text = f"{{}} accesses {lanes * elements} elements at {{address}}, which is not aligned"
+        me, address = threads.me(int(threads.ids[thread])), f"offset {starts[thread, register]}"
+        threads.launch.report(FindingKind.OUT_OF_BOUNDS, text, me, address=address)
+    return starts + lane % lanes * elements + element % elements, valid
+
+
+@execute.register
+def _load(op: ops.Load, threads: Threads) -> None:
+    set_tile(threads, threads.dimension(op.registers), _transfer(op, threads).read(threads.scalar(op.fill)))
+
+
+@execute.register
+def _store(op: ops.Store, threads: Threads) -> None:
+    access, values = _transfer(op, threads), threads.read(threads.dimension(op.registers))
+    (access.add if op.atomic else access.write)(values)
+
+
+def whole_tile(threads: Threads, memory: int, unit: int | None = None) -> Access:
+    """A tile-level access to every position of a User or an LDS, through its coordinate edges."""
+    launch = threads.launch
+    shape = launch.prepared(("shape", memory), lambda: launch.graph.shape(memory))
+    address = launch.prepared(("tile", memory), lambda: launch.indexer.address(memory, positions(shape)))
+    place = at_position(np.ogrid[: shape[0], : shape[1]])
+    offsets = np.broadcast_to(threads.evaluate(address.offset, place), shape)
+    return Access(threads, memory, offsets, threads.evaluate(address.valid, place), unit)
+
+
+def _box(op: ops.BulkCopy, threads: Threads, unit: int | None) -> tuple[Access, Access]:
+    """The two ends of a thread-level copy. Apart from the box's corner, only the tensor map's fields count."""
+    launch, tensor_map = threads.launch, op.tensor_map
+    user, buffer = threads.dimension(dims.User), threads.dimension(dims.LDS)
+    if tensor_map is None or unit is None or len(threads.active_ids) > 1:
+        raise GraphError(f"{threads.me()[2]} needs a tensor map, one issuing thread and, to load, a barrier")
+    corner = launch.prepared(threads.op, lambda: launch.indexer.box_corner(threads.op))
+    steps = np.ogrid[tuple(slice(size) for size in reversed(tensor_map.box))][::-1]
+    offsets: Any = 0
+    valid: Any = True
+    for start, step, size, stride in zip(corner, steps, tensor_map.sizes, tensor_map.strides, strict=True):
+        index = threads.scalar(start) + step
+        offsets, valid = offsets + index * threads.scalar(stride), valid & (index >= 0) & (index < threads.scalar(size))
+    item, base = launch.graph.coordinates[buffer].dtype.bytes, launch.shared.offsets[buffer]
+    dense = base + threads.scalar(op.start) + np.arange(offsets.size).reshape(offsets.shape) * item
+    if dense.flat[0] % 128 or offsets.flat[0] * item % 16:
+        text, address = "{} starts its box at {address}, which is not aligned", f"offset {offsets.flat[0]}"
+        launch.report(FindingKind.OUT_OF_BOUNDS, text, threads.me(), address=address)
+    in_buffer = (swizzled(dense, tensor_map.swizzle) - base) // item
+    return Access(threads, user, offsets, valid, unit), Access(threads, buffer, in_buffer, unit=unit)
+
+
+def _ends(op: ops.BulkCopy, threads: Threads, unit: int | None) -> tuple[Access, Access]:
+    if threads.launch.per_thread:
+        return _box(op, threads, unit)
+    return whole_tile(threads, threads.dimension(dims.User), unit), whole_tile(
+        threads, threads.dimension(dims.LDS), unit
+    )
+
+
+@execute.register
+def _bulk_load(op: ops.LoadTileDirect2LDS, threads: Threads) -> None:
+    signals = threads.launch.graph.mapper.get(threads.op, dims.MBarrier) is not None
+    agent, slot = barrier_slot(threads, op.slot, by_copy=True) if signals else (None, None)
+    tensor, buffer = _ends(op, threads, agent)
+    values = tensor.read()
+    buffer.write(values)
+    if agent is not None and slot is not None:
+        item = threads.launch.graph.coordinates[threads.dimension(dims.LDS)].dtype.bytes
+        count_bytes(threads, agent, slot, math.prod(values.shape) * item)
+
+
+@execute.register
+def _bulk_store(op: ops.StoreTileFromLDS, threads: Threads) -> None:
+    tensor, buffer = _ends(op, threads, queue_agent(threads, ops.Queue.STORE))
+    tensor.write(buffer.read())

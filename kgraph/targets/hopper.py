@@ -1,0 +1,33 @@
+"""NVIDIA Hopper. The lane maps are those of "Matrix Fragments for wgmma.mma_async.m64nNk16" in the PTX manual."""
+
+from kgraph.dtypes import DType
+from kgraph.targets.lanemap import LaneMap, register, thread
+from kgraph.targets.records import CopyEngine, MatrixInstruction, Target
+
+
+def _fragment(columns: int) -> LaneMap:
+    rows = (thread(4, 32), register(2, 2), thread(8, 4))
+    return LaneMap.of(rows, (register(columns // 8, 4), thread(4), register(2)))
+
+
+_WGMMA = [
+    MatrixInstruction(f"wgmma_m64n{n}k16_{dtype}", 64, n, 16, dtype, 128, _fragment(n), _fragment(16))
+    for dtype in (DType.F16, DType.BF16)
+    for n in range(8, 257, 8)
+]
+
+SM_90 = Target(
+    name="sm_90",
+    architecture="sm_90a",
+    wave_size=32,
+    max_threads=1024,
+    multiprocessors=132,
+    shared_bytes=232_448,
+    registers=65_536,
+    registers_per_thread=255,
+    access_widths=(16, 8, 4, 2),
+    instructions={instruction.name: instruction for instruction in _WGMMA},
+    copy_engine=CopyEngine(alignment=16, max_rank=5, max_box=256),
+    role_threads=128,
+    stores_matrices=True,
+)

@@ -1,0 +1,99 @@
+"""Lane maps: which thread and register hold each element of a tile, as mixed-radix digits.
+
+A lane map is the blueprint of a layout. Instructions declare theirs, and passes write them into graphs.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+
+class Digit(NamedTuple):
+    """`(number // stride) % size`, of the thread's number or of the register's."""
+
+    source: Literal["thread", "register"]
+    size: int
+    stride: int
+
+
+def thread(size: int, stride: int = 1) -> Digit:
+    return Digit("thread", size, stride)
+
+
+def register(size: int, stride: int = 1) -> Digit:
+    return Digit("register", size, stride)
+
+
+@dataclass(frozen=True)
+class LaneMap:
+    """The digits of the row and of the column, most significant first. Threads that agree on all are replicas.
+
+    Maps are kept in a normal form, so two are equal exactly when they evaluate alike.
+    """
+
+    axes: tuple[tuple[Digit, ...], ...]
+
+    @classmethod
+    def of(cls, *axes: Iterable[Digit]) -> LaneMap:
+        """Registers are numbered again without gaps, in the order of their strides."""
+        kept = [[digit for digit in axis if digit.size > 1] for axis in axes]
+        registers = [digit for axis in kept for digit in axis if digit.source == "register"]
+
+        def packed(digit: Digit) -> Digit:
+            below = math.prod(other.size for other in registers if other.stride < digit.stride)
+            return digit._replace(stride=below) if digit.source == "register" else digit
+
+        return cls(tuple(_merged(map(packed, axis)) for axis in kept))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(math.prod(digit.size for digit in axis) for axis in self.axes)
+
+    @property
+    def registers(self) -> int:
+        return math.prod(digit.size for axis in self.axes for digit in axis if digit.source == "register")
+
+    def transposed(self) -> LaneMap:
+        return LaneMap(self.axes[::-1])
+
+    def with_axis(self, axis: int, digits: Iterable[Digit]) -> LaneMap:
+        return LaneMap.of(*(digits if number == axis else own for number, own in enumerate(self.axes)))
+
+    def broadcast_from(self, shape: tuple[int, ...]) -> LaneMap:
+        """The map of an operand of this `shape` whose elements are in every thread that needs them."""
+        return LaneMap.of(*(digits if size > 1 else () for digits, size in zip(self.axes, shape, strict=True)))
+
+    def sliced(self, shape: tuple[int, ...]) -> LaneMap | None:
+        """The map of an aligned part of the tile, if each part is spread over the threads as the first is."""
+        axes = []
+        for digits, wanted in zip(self.axes, shape, strict=True):
+            kept: list[Digit] = []
+            for digit in reversed(digits):
+                size = min(digit.size, wanted)
+                if wanted % size or digit.size % size or (size < digit.size and digit.source == "thread"):
+                    return None
+                kept.insert(0, digit._replace(size=size))
+                wanted //= size
+            axes.append(kept)
+        return LaneMap.of(*axes)
+
+    def repeated(self, shape: tuple[int, ...], groups: int, group_threads: int) -> LaneMap:
+        """Cover `shape` with copies of this map: down the rows by `groups` of threads, then by more registers."""
+        rows, columns = shape[0] // (self.shape[0] * groups), shape[1] // self.shape[1]
+        return LaneMap.of(
+            (register(rows, self.registers * columns), thread(groups, group_threads), *self.axes[0]),
+            (register(columns, self.registers), *self.axes[1]),
+        )
+
+
+def _merged(digits: Iterable[Digit]) -> tuple[Digit, ...]:
+    result: list[Digit] = []
+    for digit in digits:
+        if result and result[-1].source == digit.source and result[-1].stride == digit.size * digit.stride:
+            result[-1] = digit._replace(size=result[-1].size * digit.size)
+        else:
+            result.append(digit)
+    return tuple(result)

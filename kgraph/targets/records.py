@@ -1,0 +1,51 @@
+"""What a pass may ask about the hardware."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from kgraph.dtypes import DType
+from kgraph.targets.lanemap import LaneMap
+
+
+@dataclass(frozen=True)
+class MatrixInstruction:
+    """accumulator (m x n, fp32) += lhs (m x k) @ rhs (k x n), by `threads` threads together."""
+
+    name: str
+    m: int
+    n: int
+    k: int
+    dtype: DType
+    threads: int
+    accumulator: LaneMap
+    lhs: LaneMap  # where it is taken from registers
+
+
+@dataclass(frozen=True)
+class CopyEngine:
+    """The limits of bulk tensor copies."""
+
+    alignment: int
+    max_rank: int
+    max_box: int
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    name: str
+    architecture: str  # the compiler's name for it
+    wave_size: int
+    max_threads: int
+    multiprocessors: int
+    shared_bytes: int  # for one workgroup
+    registers: int  # for one workgroup
+    registers_per_thread: int
+    access_widths: tuple[int, ...]  # bytes, widest first
+    instructions: dict[str, MatrixInstruction]
+    copy_engine: CopyEngine | None
+    role_threads: int | None  # the group of threads that can trade registers with other groups
+    stores_matrices: bool
+
+    def __repr__(self) -> str:
+        return f"<Target {self.name}>"

@@ -1,0 +1,19 @@
+"""Primitives that edit a graph in place. One that raises leaves the graph as it was.
+
+The named utilities follow AMD's rocRoller, and work on fragments: they need no Kernel root.
+"""
+
+from kgraph.transforms.editing import remove_op
+from kgraph.transforms.loops import clone_for_loop, for_loop_coords, purge_for, range_for
+from kgraph.transforms.tiles import create_internal_tile, replace_tile, widen_thread_tile
+
+__all__ = [
+    "clone_for_loop",
+    "create_internal_tile",
+    "for_loop_coords",
+    "purge_for",
+    "range_for",
+    "remove_op",
+    "replace_tile",
+    "widen_thread_tile",
+]

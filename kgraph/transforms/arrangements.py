@@ -1,0 +1,96 @@
+"""Writing the subgraphs that place a tile: in registers (a layout) and in shared memory (an arrangement)."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from kgraph.dtypes import DType
+from kgraph.graph import dims, edges
+from kgraph.graph.descriptors import CHUNK, SWIZZLE_SPANS
+from kgraph.graph.kernel import KernelGraph
+from kgraph.targets.lanemap import Digit, LaneMap
+from kgraph.transforms.editing import update_dimension
+
+
+def add_layout(graph: KernelGraph, lane_map: LaneMap, workitem: int) -> list[int]:
+    """Write a lane map as edges, and return the inputs for the `edges.Layout` of each tile that has it.
+
+    position -Tile-> digits -Flatten-> Workitem or ElementNumber
+    """
+    coordinates = graph.coordinates
+    digits: dict[Digit, int] = {}
+
+    def cut(whole: dims.Dimension, parts: Sequence[Digit], axis: int) -> int:
+        tag = coordinates.add(whole)
+        for part in parts:
+            kind = dims.ThreadTileNumber if part.source == "thread" else dims.ThreadTileIndex
+            digits[part] = coordinates.add(kind(axis, size=part.size))
+        if parts:
+            coordinates.add(edges.Tile(), [tag], [digits[part] for part in parts])
+        return tag
+
+    axes = [cut(dims.MacroTileIndex(d, size=lane_map.shape[d]), parts, d) for d, parts in enumerate(lane_map.axes)]
+    unused = _unused_thread_digits([digit for digit in digits if digit.source == "thread"], coordinates[workitem].size)
+    replica = cut(dims.Adhoc("replica", size=math.prod(digit.size for digit in unused)), unused, 0)
+    element = coordinates.add(dims.ElementNumber(size=lane_map.registers))
+    for source, whole in (("thread", workitem), ("register", element)):
+        if parts := sorted((digit for digit in digits if digit.source == source), key=lambda digit: -digit.stride):
+            coordinates.add(edges.Flatten(), [digits[part] for part in parts], [whole])
+    return [*axes, element, replica]
+
+
+def _unused_thread_digits(used: list[Digit], threads: int) -> list[Digit]:
+    gaps, covered = [], 1
+    for digit in [*sorted(used, key=lambda digit: digit.stride), Digit("thread", 1, threads)]:
+        if digit.stride > covered:
+            gaps.append(Digit("thread", digit.stride // covered, covered))
+        covered = digit.stride * digit.size
+    return gaps[::-1]
+
+
+def add_buffer(graph: KernelGraph, name: str, shape: Sequence[int], dtype: DType, contiguous_axis: int = 1) -> int:
+    """A shared-memory buffer for one tile, laid out plainly."""
+    coordinates = graph.coordinates
+    buffer = coordinates.add(dims.LDS(dtype, size=math.prod(shape), name=name))
+    axes = [coordinates.add(dims.MacroTileIndex(axis, size=size)) for axis, size in enumerate(shape)]
+    coordinates.add(edges.Axes(), axes, [buffer])
+    coordinates.add(edges.Tile(), [buffer], [axes[1 - contiguous_axis], axes[contiguous_axis]])
+    return buffer
+
+
+def swizzle_buffer(graph: KernelGraph, buffer: int, contiguous_axis: int) -> bool:
+    """Lay a plain buffer out in panels, with each line's 16-byte chunks permuted by its number, if its shape allows."""
+    coordinates = graph.coordinates
+    axes, item = graph.axes(buffer), coordinates[buffer].dtype.bytes
+    line, along = axes[1 - contiguous_axis], axes[contiguous_axis]
+    span = next((span for span in SWIZZLE_SPANS if coordinates[along].size * item % span == 0), None)
+    if span is None or coordinates[line].size % 8:
+        return False
+    for edge in coordinates.outgoing(buffer, edges.IndexEdge):
+        coordinates.remove(edge)
+    chunks = span // CHUNK
+    sizes = {"panel": coordinates[along].size * item // span, "chunk": chunks, "within": CHUNK // item}
+    sizes |= {"octet": coordinates[line].size // 8, "key": chunks, "same_key": 8 // chunks, "stored_chunk": chunks}
+    panel, chunk, within, octet, key, same_key, stored = (
+        coordinates.add(dims.Adhoc(name, size=size)) for name, size in sizes.items()
+    )
+    coordinates.add(edges.Tile(), [buffer], [panel, line, stored, within])
+    coordinates.add(edges.Swizzle(), [stored], [chunk, key])
+    coordinates.add(edges.Flatten(), [panel, chunk, within], [along])
+    coordinates.add(edges.Flatten(), [octet, key, same_key], [line])
+    update_dimension(graph, buffer, alignment=8 * span)
+    return True
+
+
+def add_slots(graph: KernelGraph, buffer: int, slot: int) -> None:
+    """Make a buffer a ring: one copy of its tile for each value of the variable `slot`."""
+    coordinates = graph.coordinates
+    payload = coordinates[buffer]
+    step = max(payload.alignment, 128) // payload.dtype.bytes  # the copy engine needs each slot on 128 bytes
+    within = coordinates.add(dims.Adhoc("in_slot", size=-(-payload.size // step) * step))
+    for edge in coordinates.outgoing(buffer, edges.IndexEdge):
+        coordinates.relink(edge, inputs=[within])
+    coordinates.add(edges.Tile(), [buffer], [slot, within])
+    size = coordinates[within].size * coordinates[slot].size
+    update_dimension(graph, buffer, size=size, alignment=max(payload.alignment, 128))

@@ -1,0 +1,76 @@
+"""Keeping the coordinate graph in step with the operations, and merging element-wise operations."""
+
+from __future__ import annotations
+
+from kgraph.analysis.dataflow import Dataflow
+from kgraph.graph import dims, edges, ops
+from kgraph.graph.effects import STORAGE, chain, effects
+from kgraph.graph.expr import FALSE, TRUE, cast
+from kgraph.graph.kernel import KernelGraph
+from kgraph.transforms.editing import remove_op, update_op
+
+
+def tidy(graph: KernelGraph) -> None:
+    """Delete the tiles and buffers that no operation uses, and make the DataFlow edges match the operations."""
+    coordinates = graph.coordinates
+    used: set[int] = set()
+    flows: dict[tuple[tuple[int, ...], tuple[int, ...]], None] = {}
+    for op in graph.control.nodes():
+        reads, writes = (
+            tuple(sorted(t for t in side if isinstance(coordinates[t], STORAGE))) for side in effects(graph, op)
+        )
+        used.update(reads, writes)
+        if sources := tuple(tag for tag in reads if tag not in writes and writes):
+            flows[sources, writes] = None
+    for edge in coordinates.find(edges.DataFlow):
+        ends = tuple(coordinates.inputs(edge)), tuple(coordinates.outputs(edge))
+        if ends in flows:
+            del flows[ends]
+        elif isinstance(coordinates[ends[1][0]], STORAGE):
+            coordinates.remove(edge)
+    for inputs, outputs in flows:
+        coordinates.add(edges.DataFlow(), inputs, outputs)
+    for storage in coordinates.find((dims.User, dims.LDS, dims.MacroTile)):
+        if storage in coordinates and storage not in used and not graph.mapper.of_dimension(storage):
+            own, _ = chain(graph, storage)
+            shared = any(tag in used or graph.mapper.of_dimension(tag) for tag in own)
+            for tag in [storage] if shared else own:
+                coordinates.remove(tag)
+
+
+def fuse_assignments(graph: KernelGraph) -> None:
+    """Fold each element-wise temporary into its one reader, and `x = x + product` into the product.
+
+    t = a * b; u = t + c   becomes   u = a * b + c
+    """
+    flow = Dataflow(graph)
+    for op in flow.find(ops.Assign) + flow.find(ops.TensorContraction):
+        payload, dest = graph.control[op], graph.mapper.get(op, "dest")
+        if dest is None or not graph.shape(dest) or flow.writers[dest] != [op] or len(flow.readers[dest]) != 1:
+            continue
+        (reader,) = flow.readers[dest]
+        consumer, result = graph.control[reader], graph.mapper.get(reader, "dest")
+        if result is None or not isinstance(consumer, ops.Assign) or graph.shape(result) != graph.shape(dest):
+            continue
+        if isinstance(payload, ops.Assign) and flow.can_move(op, reader):
+            value = cast(payload.expression, graph.coordinates[dest].dtype)
+            update_op(graph, reader, expression=consumer.expression.substitute({dest: value}))
+        elif _accumulates(graph, op, reader) and flow.can_move(op, reader):
+            graph.control[reader] = payload
+            update_op(graph, reader, accumulate=TRUE)
+            for role in ("lhs", "rhs"):
+                graph.mapper.connect(reader, graph.mapper.need(op, role), role)
+        else:
+            continue
+        remove_op(graph, op)
+        flow.refresh(op, reader)
+
+
+def _accumulates(graph: KernelGraph, product: int, assign: int) -> bool:
+    payload, expression = graph.control[product], graph.control[assign].expression
+    if not isinstance(payload, ops.TensorContraction) or payload.accumulate is not FALSE:
+        return False
+    partial, total = (graph.mapper.need(op, "dest") for op in (product, assign))
+    plain_sum = expression.op == "add" and {arg.data for arg in expression.args if arg.op == "ref"} == {partial, total}
+    same_type = graph.coordinates[total].dtype == graph.coordinates[partial].dtype
+    return plain_sum and same_type and total not in effects(graph, product).reads

@@ -1,0 +1,137 @@
+"""Adding, moving and removing operations."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from kgraph.errors import GraphError
+from kgraph.graph import dims, edges, ops
+from kgraph.graph.expr import ref
+from kgraph.graph.kernel import KernelGraph
+
+_KIND_ROLES = {"user": dims.User, "lds": dims.LDS, "tile": dims.MacroTile, "vgpr": dims.VGPR, "barrier": dims.MBarrier}
+
+
+def add_op(graph: KernelGraph, payload: ops.Operation, body: Sequence[int] = (), **roles: int) -> int:
+    """A new, unattached operation. `user`, `lds`, `tile`, `vgpr` and `barrier` name the roles that are kinds."""
+    op = graph.control.add(payload)
+    for role, dimension in roles.items():
+        graph.mapper.connect(op, dimension, _KIND_ROLES.get(role, role))
+    append(graph, op, body)
+    return op
+
+
+def update_op(graph: KernelGraph, op: int, **changes: Any) -> None:
+    graph.control[op] = replace(graph.control[op], **changes)
+
+
+def update_dimension(graph: KernelGraph, dimension: int, **changes: Any) -> None:
+    graph.coordinates[dimension] = replace(graph.coordinates[dimension], **changes)
+
+
+def link_in_order(graph: KernelGraph, sequence: Sequence[int]) -> None:
+    for first, second in itertools.pairwise(sequence):
+        graph.control.add(edges.Sequence(), [first], [second])
+
+
+def append(graph: KernelGraph, parent: int, new: Sequence[int], kind: type[edges.ControlEdge] = edges.Body) -> None:
+    """Put unattached operations at the end of a section."""
+    if not new:
+        return
+    control = graph.control
+    lasts = [op for op in control.section(parent, kind) if not control.outgoing(op, edges.Sequence)]
+    for last in lasts:
+        control.add(edges.Sequence(), [last], [new[0]])
+    if not lasts:
+        control.add(kind(), [parent], [new[0]])
+    link_in_order(graph, new)
+
+
+def prepend(graph: KernelGraph, parent: int, new: Sequence[int]) -> None:
+    """Put unattached operations at the start of a body."""
+    if not new:
+        return
+    control = graph.control
+    for edge in control.outgoing(parent, edges.Body):
+        control.add(edges.Sequence(), [new[-1]], control.outputs(edge))
+        control.remove(edge)
+    append(graph, parent, new)
+
+
+def insert_before(graph: KernelGraph, op: int, new: Sequence[int]) -> None:
+    if new:
+        for edge in graph.control.incoming(op):
+            graph.control.relink(edge, outputs=[new[0]])
+        link_in_order(graph, [*new, op])
+
+
+def insert_after(graph: KernelGraph, op: int, new: Sequence[int]) -> None:
+    if new:
+        for edge in graph.control.outgoing(op, edges.Sequence):
+            graph.control.relink(edge, inputs=[new[-1]])
+        link_in_order(graph, [op, *new])
+
+
+def detach(graph: KernelGraph, op: int) -> int:
+    """Take `op`, with its contents, out of its section. Its followers take over its incoming edges."""
+    control = graph.control
+    followers = control.children(op, edges.Sequence)
+    for edge in control.outgoing(op, edges.Sequence):
+        control.remove(edge)
+    for edge in control.incoming(op):
+        (source,), kind = control.inputs(edge), control[edge]
+        control.remove(edge)
+        for follower in followers:
+            if follower not in control.children(source, type(kind)):
+                control.add(kind, [source], [follower])
+    return op
+
+
+def remove_op(graph: KernelGraph, op: int) -> None:
+    """Delete an operation, everything inside it and their mappings. The rest keep their order."""
+    doomed = list(graph.control.walk(op))
+    if isinstance(graph.control[op], ops.Kernel):
+        raise GraphError("the Kernel is the root of the graph, and cannot be removed")
+    detach(graph, op)
+    for inner in doomed:
+        graph.mapper.purge_op(inner)
+        graph.control.remove(inner)
+
+
+def replace_op(graph: KernelGraph, op: int, new: Sequence[int]) -> None:
+    insert_before(graph, op, new)
+    remove_op(graph, op)
+
+
+def wrap(graph: KernelGraph, op: int, container: int) -> None:
+    """Put the unattached `container` where `op` is, with `op` as its body."""
+    insert_before(graph, op, [container])
+    append(graph, container, [detach(graph, op)])
+
+
+def copy_op(graph: KernelGraph, op: int) -> int:
+    """An unattached copy of an operation and its mappings, without its contents."""
+    twin = graph.control.add(graph.control[op])
+    for link in graph.mapper.of_op(op):
+        graph.mapper.connect(twin, link.dimension, link.role, link.axis)
+    return twin
+
+
+def copy_tree(graph: KernelGraph, op: int) -> int:
+    """An unattached copy of an operation and everything inside it."""
+    twin = copy_op(graph, op)
+    for kind, section in graph.control.sections(op).items():
+        append(graph, twin, [copy_tree(graph, inner) for inner in section], kind)
+    return twin
+
+
+def redirect(graph: KernelGraph, op: int, renames: Mapping[int, int], reads_only: bool = False) -> None:
+    """Make one operation use other dimensions, in its mappings and its expressions."""
+    payload = graph.control[op]
+    graph.control[op] = payload.rewritten(lambda e: e.substitute({old: ref(new) for old, new in renames.items()}))
+    for link in graph.mapper.of_op(op):
+        if link.dimension in renames and not (reads_only and link.role in payload.writes):
+            graph.mapper.connect(op, renames[link.dimension], link.role, link.axis)

@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+from hypothesis import settings
+
+import kgraph as kg
+from kgraph.dtypes import as_dtype
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KGRAPH_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+        yield
+
+
+@pytest.fixture
+def random():
+    generator = np.random.default_rng(7)
+    return lambda *shape, dtype="f32": generator.standard_normal(shape).astype(as_dtype(dtype).numpy)
+
+
+@pytest.fixture
+def torch():
+    """PyTorch, with a GPU that kgraph has a target for."""
+    torch = pytest.importorskip("torch", reason="needs PyTorch and an H100")
+    if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs PyTorch and an H100")
+    return torch
+
+
+class Simulator:
+    def put(self, array):
+        return array
+
+    def get(self, array):
+        return array
+
+    def call(self, function, *args, **keywords):
+        """Call with NumPy arrays, and get NumPy arrays back."""
+        result = function(*map(self.put, args), **{name: self.put(value) for name, value in keywords.items()})
+        return tuple(map(self.get, result)) if isinstance(result, tuple) else self.get(result)
+
+    def run(self, graph, *args, pipeline=None, **keywords):
+        return self.call(kg.plan(graph, pipeline=pipeline), *args, **keywords)
+
+
+class Gpu(Simulator):
+    def __init__(self, torch):
+        self.torch = torch
+
+    def put(self, array):
+        """The copy keeps the array's strides, and its offset into the memory that it is a view of."""
+        if not isinstance(array, np.ndarray):
+            return array
+        base = array
+        while isinstance(base.base, np.ndarray):
+            base = base.base
+        flat = np.frombuffer(base.tobytes(order="A"), f"i{array.itemsize}").copy()
+        memory = self.torch.from_numpy(flat).cuda().view(getattr(self.torch, array.dtype.name))
+        offset = (array.ctypes.data - base.ctypes.data) // array.itemsize if array.size else 0
+        return memory.as_strided(array.shape, [stride // array.itemsize for stride in array.strides], offset)
+
+    def get(self, tensor):
+        wide = tensor.float() if tensor.is_floating_point() else tensor
+        return wide.cpu().numpy().astype(as_dtype(tensor.dtype).numpy)
+
+
+@pytest.fixture
+def gpu(torch):
+    return Gpu(torch)
+
+
+@pytest.fixture(params=["simulator", "gpu"])
+def device(request):
+    return Simulator() if request.param == "simulator" else request.getfixturevalue("gpu")

@@ -1,0 +1,48 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+
+def kgraph(*arguments):
+    return subprocess.run([sys.executable, "-m", "kgraph", *map(str, arguments)], capture_output=True, text=True)
+
+
+def test_gemm_runs_checks_and_writes_its_files(tmp_path):
+    source, picture = tmp_path / "gemm.cu", tmp_path / "gemm.dot"
+    done = kgraph(
+        "gemm", 100, 72, 40, "--layout", "crc", "--batch", 2, "--json", "--source", source, "--picture", picture
+    )
+    run = json.loads(done.stdout)["run"]
+    assert done.returncode == 0 and run["correct"] and 0 < run["relative_error"] < 4e-3
+    assert "wgmma" in source.read_text() and "Multiply" in picture.read_text()
+
+
+@pytest.mark.parametrize("arguments", [(0, 3, 5), (3, 5, 0, "--dtype", "float32")])
+def test_empty_problems(arguments):
+    assert "correct" in kgraph("gemm", *arguments).stdout
+
+
+def test_any_size_can_be_planned():
+    assert "tile 128 x 256 x 64" in kgraph("gemm", 10**6, 10**6, 10**6, "--no-run").stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("gemm", 8, 8, 8, "--dtype", "int4"), "unsupported dtype"),
+        (("gemm", 10**6, 10**6, 10**6), "--no-run"),
+        (("gemm", 8, 8, 8, "--tile", 128, 256, 512), "shared memory"),
+        (("bench", "everything"), "choose from"),
+    ],
+)
+def test_errors_are_messages(arguments, message):
+    done = kgraph(*arguments)
+    assert done.returncode == 2 and message in done.stderr and "Traceback" not in done.stderr
+
+
+def test_help_loads_nothing_heavy():
+    code = "import sys, kgraph.cli; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"sympy", "numpy", "networkx", "torch", "cuda"} & set(loaded)
