@@ -40,15 +40,20 @@ template <class T, int N> struct Packed {
     if (e % 2 == 1 || e == N - 1) word[e / 2] = pack<T>(low, x);
   }
 };""",
-    "floor_mod": "template <class T> DEVICE T floor_mod(T a, T b) { T r = a % b; return r && (r ^ b) < 0 ? r + b : r; }",
+    "floor_mod": """
+template <class T> DEVICE T floor_mod(T a, T b) { T r = a % b; return r && (r ^ b) < 0 ? r + b : r; }""",
     "floor_div": "template <class T> DEVICE T floor_div(T a, T b) { return (a - floor_mod(a, b)) / b; }",
     "divide": """
-DEVICE float divide(float a, float b) { float y; asm("div.full.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }""",
-    "fast_exp2": 'DEVICE float fast_exp2(float x) { float y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }',
+DEVICE float divide(float a, float b) {
+  float y; asm("div.full.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y;
+}""",
+    "fast_exp2": """
+DEVICE float fast_exp2(float x) { float y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }""",
     "fast_exp": "DEVICE float fast_exp(float x) { return fast_exp2(x * 1.44269504f); }",
     "Words": "template <class R, int N> struct __align__(4 * N) Words { R at[N]; };",
     "load_words": """
-template <int N, class R, class F = int> DEVICE void load_words(R* to, const void* from, bool valid = true, F fill = 0) {
+template <int N, class R, class F = int>
+DEVICE void load_words(R* to, const void* from, bool valid = true, F fill = 0) {
   Words<R, N> words;
   for (int w = 0; w < N; ++w) words.at[w] = fill;
   if (valid) words = *(const Words<R, N>*)from;
@@ -95,10 +100,12 @@ DEVICE void wait_barrier(MBarrier* barrier, int parity) {
     "matrix_fence": 'DEVICE void matrix_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }',
     "matrix_commit": 'DEVICE void matrix_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }',
     "matrix_wait": """
-template <int N> DEVICE void matrix_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(N) : "memory"); }""",
+template <int N>
+DEVICE void matrix_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(N) : "memory"); }""",
     "store_commit": 'DEVICE void store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }',
     "store_wait": """
-template <int N> DEVICE void store_wait() { asm volatile("cp.async.bulk.wait_group.read %0;" :: "n"(N) : "memory"); }""",
+template <int N>
+DEVICE void store_wait() { asm volatile("cp.async.bulk.wait_group.read %0;" :: "n"(N) : "memory"); }""",
     "take_registers": """
 template <int N> DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(N)); }""",
     "give_up_registers": """
@@ -120,7 +127,8 @@ NAMES = (*_DEFINITIONS, *(f"bulk_{way}_{rank}d" for way in ("load", "store") for
 
 
 def needed_by(code: str) -> str:
-    needed, words = [], set(re.findall(r"\w+", code))
+    needed: list[str] = []
+    words = set(re.findall(r"\w+", code))
     for name, definition in reversed(_DEFINITIONS.items()):
         if name in words:
             needed.insert(0, definition.strip())
