@@ -66,7 +66,8 @@ def test_strided_views_and_their_surroundings(device, random, view):
 
 
 @pytest.mark.parametrize(
-    ("activation", "dtype", "n"), zip(ACTIVATIONS, itertools.cycle(["bf16", "f32", "f16"]), [264, 77] * 3, strict=False)
+    ("activation", "dtype", "n"),
+    list(zip(ACTIVATIONS, itertools.cycle(["bf16", "f32", "f16"]), [264, 77] * 3, strict=False)),
 )
 def test_fused_epilogue(device, random, activation, dtype, n):
     a, b, c, bias, residual = (random(*shape, dtype=dtype) for shape in ((130, 40), (40, n), (130, n), (n,), (130, n)))
@@ -95,7 +96,7 @@ def test_half_precision_inputs_are_summed_and_can_be_stored_in_f32(device):
 TILES = [(128, 256, 64), (256, 128, 64), (192, 64, 32), (64, 24, 16), (64, 320, 128), (32, 48, 8), (20, 12, 6)]
 
 
-@pytest.mark.parametrize(("tile", "num_stages"), zip(TILES, [4, 2, 3, 5, 1, 2, 2], strict=True))
+@pytest.mark.parametrize(("tile", "num_stages"), list(zip(TILES, [4, 2, 3, 5, 1, 2, 2], strict=True)))
 @pytest.mark.parametrize("layout", ["rcr", "crr"])
 def test_forced_tiles_and_stages(device, random, tile, num_stages, layout):
     a, b = map(stored, (random(264, 136, dtype="bf16"), random(136, 328, dtype="bf16")), layout)

@@ -79,8 +79,8 @@ def test_a_kernel_made_by_hand_is_transformed_drawn_and_run(device, random, tmp_
 
     transforms.purge_for(graph, loop)
     assert_close(device.run(graph, x), (wide(x) ** 2).sum(1))
-    graph.draw(tmp_path / "sums.svg")
-    assert "ceiling(R/64)" in (tmp_path / "sums.svg").read_text()
+    graph.draw(tmp_path / "sums.dot")
+    assert "ceiling(R/64)" in (tmp_path / "sums.dot").read_text()
 
 
 def test_bounds_and_indices_may_be_loaded(device, random):

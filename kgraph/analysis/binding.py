@@ -14,7 +14,7 @@ from kgraph.graph.indexing import stride_symbols
 from kgraph.graph.ops import Kernel
 from kgraph.graph.parameters import MAX_AXIS, Access, Parameter
 
-Sizes = Mapping[Any, int]
+Sizes = Mapping[Any, Any]
 """Values for symbols, by sympy symbol or by name."""
 
 _ALLOCATED = (Access.OUT, Access.ACCUMULATE)

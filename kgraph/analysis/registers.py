@@ -21,7 +21,7 @@ class RegisterMaps:
         """For an Assign, Transpose or Slice: each tile's register, in terms of the register being written."""
         graph, payload = self._graph, self._graph.control[op]
         dest = self.layout(graph.mapper.need(op, "dest"))
-        place = dest.position[::-1] if isinstance(payload, ops.Transpose) else dest.position
+        place = list(dest.position[::-1] if isinstance(payload, ops.Transpose) else dest.position)
         if isinstance(payload, ops.Slice):
             place = [index + self._indexer.resolve(start) for index, start in zip(place, payload.origin, strict=True)]
         tiles = payload.expression.refs if isinstance(payload, ops.Assign) else [graph.mapper.need(op, "source")]

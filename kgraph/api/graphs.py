@@ -58,7 +58,7 @@ def _arguments(
             raise ArgumentError(
                 f"the simulator takes CPU arrays, but {name} is on a GPU; kg.compile runs a graph there"
             )
-        return library_of(type(array)).on_host(array)
+        return library_of(array).on_host(array)
 
     return given, {name: on_host(name, x) if kernel.parameter(name).is_tensor else x for name, x in given.items()}
 

@@ -61,7 +61,7 @@ def matmul(
     sides = tuple(tile) if isinstance(tile, list) else tile
     call, result = _prepare(tuple(forms), alpha != 1, activation, target, sides, num_stages)
     if out is None:
-        library = library_of(type(a))
+        library = library_of(a)
         arrays.append(out := library.empty(a, result.shape, result.dtype))
         addresses.append(library.address(out))
     scalars = ([float(alpha)] if alpha != 1 else []) + ([float(beta)] if beta else [])

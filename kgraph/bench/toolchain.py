@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -30,14 +31,14 @@ _RUNS = 3
 
 
 def toolchain() -> Iterator[Measurement]:
-    for package in ("torch", "triton"):
-        require(package, "the toolchain benchmark", package)
+    if not all(map(find_spec, ("torch", "triton"))):  # importing them here would count in the children's memory
+        raise ToolError("the toolchain benchmark needs its peer: pip install torch triton")
     interpreter, _ = _in_fresh_processes("triton_interpreter")
     for workload, task in (("tile-level simulation", "tiles"), ("thread-level simulation, all checks", "threads")):
         seconds, mebibytes = _in_fresh_processes(task)
         yield Measurement(workload, {OURS: seconds, "triton": interpreter}, f"peak {mebibytes:.0f} MiB")
-    seconds = {OURS: _in_fresh_processes("compile")[0], "triton": _in_fresh_processes("triton_compile")[0]}
-    yield Measurement("build, lower, emit and compile", seconds)
+    compiling = {OURS: _in_fresh_processes("compile")[0], "triton": _in_fresh_processes("triton_compile")[0]}
+    yield Measurement("build, lower, emit and compile", compiling)
 
 
 def _in_fresh_processes(task: str) -> tuple[float, float]:

@@ -2,7 +2,7 @@
 
 import json
 import statistics
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -23,7 +23,7 @@ def bench(
     from kgraph.bench import gemm
     from kgraph.bench.toolchain import toolchain
 
-    runners = {"gemm-large": gemm.large, "gemm-skinny": gemm.skinny, "gemm-ragged": gemm.ragged}
+    runners: dict[str, Any] = {"gemm-large": gemm.large, "gemm-skinny": gemm.skinny, "gemm-ragged": gemm.ragged}
     runners |= {"gemm-fused": gemm.fused, "host": gemm.host, "toolchain": toolchain}
     if unknown := [name for name in suites or () if name not in runners]:
         raise ArgumentError(f"no benchmark is called {', '.join(unknown)}; choose from {', '.join(runners)}")

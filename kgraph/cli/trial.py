@@ -54,8 +54,8 @@ def try_gemm(problem: Gemm, plan: Plan) -> Trial:
     if gpu is None:
         try:
             check_affordable(plan.stages[0].graph, fixed_sizes(problem))
-        except LimitError as error:
-            raise LimitError(f"{error}. With --no-run, any size can be planned") from None
+        except LimitError as limit:
+            raise LimitError(f"{limit}. With --no-run, any size can be planned") from None
 
     def matrix(rows: int, columns: int, order: str) -> np.ndarray:
         stored = (*problem.batch_shape, *((rows, columns) if order == "r" else (columns, rows)))

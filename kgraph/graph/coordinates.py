@@ -95,7 +95,7 @@ class Solver:
         return self.values[tag]
 
     def index(self, target: int) -> Expr:
-        path, dead_ends = {self.graph.checked_node(target): None}, set()
+        path, dead_ends = {self.graph.checked_node(target): None}, set[int]()
         while path:
             tag = next(reversed(path))
             needed = None if tag in self.values else self._derive(tag, path, dead_ends)

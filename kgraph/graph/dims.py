@@ -41,6 +41,11 @@ class Choice(StrEnum):
     """A string enumeration that accepts its strings in any letter case, and lists them when it cannot."""
 
     @classmethod
+    def of(cls, value: object) -> Self:
+        """Also accepts a member's position, as upstream's C++ enumerations number them."""
+        return list(cls)[value] if isinstance(value, int) and 0 <= value < len(cls) else cls(value)  # type: ignore[arg-type]
+
+    @classmethod
     def _missing_(cls, value: object) -> Self:
         for member in cls:
             if member.value == str(value).lower():

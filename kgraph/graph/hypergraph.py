@@ -46,7 +46,7 @@ class Hypergraph:
 
     tag_type: ClassVar[type[Tag]]
     node_type: ClassVar[type]
-    edge_type: ClassVar[type]
+    edge_type: ClassVar[Any]
 
     def __init__(self) -> None:
         self._links = nx.DiGraph()
@@ -69,7 +69,7 @@ class Hypergraph:
 
     def __setitem__(self, tag: int, payload: Any) -> None:
         """Give an element a new payload, keeping its tag and links."""
-        expected = self.edge_type if self.is_edge(tag) else self.node_type
+        expected: Any = self.edge_type if self.is_edge(tag) else self.node_type
         if not isinstance(payload, expected):
             raise GraphError(f"the payload of element {tag} must be a {expected.__name__}, not {payload!r}")
         if self.is_edge(tag):

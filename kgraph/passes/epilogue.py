@@ -32,9 +32,8 @@ def fuse_epilogue(graph: KernelGraph) -> None:
         if tile.sizes[0] > 1 and _NARROWEST <= columns < tile.sizes[1]:
             flow = Dataflow(graph)
             group = _feeding_only(flow, store, tile.sizes[1])
-            loaded = [
-                graph.shape(graph.mapper.need(op, dims.MacroTile)) for op in flow.find(ops.LoadTiled) if op in group
-            ]
+            loads = set(group) & set(flow.find(ops.LoadTiled))
+            loaded = [graph.shape(graph.mapper.need(op, dims.MacroTile)) for op in loads]
             if loaded.count(tile.sizes) > 1 and columns > _NARROWEST:  # each needs registers beside the accumulator's
                 columns //= 2
             _loop_over_columns(flow, group, tile.sizes[1], columns)

@@ -26,7 +26,7 @@ _OUTERMOST = 1 << 30  # a register stride above all others
 
 def _global_accesses(graph: KernelGraph) -> dict[int, int]:
     """Each tile that is loaded from or stored to a tensor, with the axis along which that is contiguous."""
-    indexer, axes = Indexer(graph), {}
+    indexer, axes = Indexer(graph), dict[int, int]()
     for op in graph.control.find((ops.LoadTiled, ops.StoreTiled)):
         axis = indexer.contiguous_axis(graph.mapper.need(op, dims.User))
         if axis is not None or not graph.kernel.target:  # until it is specialised, a tensor is taken to be row-major

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from typing import Any
 
 import numpy as np
 
@@ -85,7 +86,7 @@ def _check_registers(flow: Dataflow, indexer: Indexer) -> None:
 def _widen_access(indexer: Indexer, op: int) -> None:
     graph, payload = indexer.graph, indexer.graph.control[op]
     memory, tile = (graph.mapper.need(op, role) for role in (payload.memory, dims.MacroTile))
-    owner = graph.parameter_of(memory) if payload.memory is dims.User else graph.coordinates[memory]
+    owner: Any = graph.parameter_of(memory) if payload.memory is dims.User else graph.coordinates[memory]
     alignment = owner.storage.alignment if payload.memory is dims.User else owner.alignment
     if owner.dtype is not graph.coordinates[tile].dtype or getattr(payload, "atomic", False):
         return

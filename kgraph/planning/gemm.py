@@ -23,7 +23,8 @@ _LARGE = 8192  # stands for a symbolic size
 _MAX_TILE = 1024
 
 # Output tiles, with their speed relative to the best when every multiprocessor is busy.
-_MATRIX_TILES = {(128, 256): 1.0, (128, 128): 0.78, (128, 64): 0.5, (64, 128): 0.5, (64, 64): 0.35}
+_WIDE_TILES = {(128, 256): 1.0, (128, 224): 0.96, (128, 192): 0.92}
+_MATRIX_TILES = {(128, 128): 0.78, (128, 64): 0.5, (64, 128): 0.5, (64, 64): 0.35}
 _THREAD_TILES = {(128, 128): 1.0, (64, 64): 0.6}
 _ROW_BYTES = 128  # of an operand's tile along K: one swizzled line
 
@@ -143,8 +144,9 @@ def _choose_tile(problem: Gemm, storage: Mapping[str, Storage], target: Target) 
     on_matrix_units = any(instruction.dtype is dtype for instruction in target.instructions.values())
     speeds = dict(_MATRIX_TILES if on_matrix_units else _THREAD_TILES)
     tensors = ["a", "b", "out", *["c"] * bool(problem.beta), *["residual"] * problem.residual]
-    if target.copy_engine and any(storage[name].alignment < target.copy_engine.alignment for name in tensors):
-        speeds.pop((128, 256), None)  # unaligned tiles pass through registers, which the largest tile has none to spare
+    engine = target.copy_engine
+    if on_matrix_units and engine and all(storage[name].alignment >= engine.alignment for name in tensors):
+        speeds |= _WIDE_TILES  # these have no registers to spare for unaligned tiles to pass through
 
     def tiles(tile: tuple[int, int]) -> int:
         return math.prod(_typical(*problem.batch_shape)) * -(-m // tile[0]) * -(-n // tile[1])
@@ -153,5 +155,5 @@ def _choose_tile(problem: Gemm, storage: Mapping[str, Storage], target: Target) 
         return max(1, -(-tiles(tile) // target.multiprocessors))
 
     best = min(speeds, key=lambda tile: rounds(tile) * math.prod(tile) / speeds[tile])
-    reason = f"the soonest done of {len(speeds)}; {tiles(best)} tiles take {rounds(best)} round(s) on {target.multiprocessors} multiprocessors"
+    reason = f"the soonest done of {len(speeds)}, with {tiles(best)} tiles in {rounds(best)} round(s) of workgroups"
     return (*best, _ROW_BYTES // dtype.bytes), reason

@@ -87,7 +87,7 @@ class Plan:
         calls, missing = self._prepared(tuple(forms.items()), tuple(known.items()), edits)
         like = given[next(iter(forms))] if forms else np.empty(0)
         for name, form in missing.items():
-            given[name] = library_of(type(like)).empty(like, form.shape, form.dtype)
+            given[name] = library_of(like).empty(like, form.shape, form.dtype)
             raw[name] = describe(given[name])[1]
             if signature.parameter(name).access is Access.ACCUMULATE:
                 given[name][...] = 0

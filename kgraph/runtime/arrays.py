@@ -126,8 +126,12 @@ class Driver(NumPy):
         return 0
 
 
+def library_of(array: Any) -> NumPy:
+    return _library(array.__class__)
+
+
 @cache
-def library_of(kind: type) -> NumPy:
+def _library(kind: type) -> NumPy:
     if kind is DeviceArray:
         return Driver()
     for module, name, library in (("numpy", "ndarray", NumPy), ("torch", "Tensor", Torch), ("cupy", "ndarray", CuPy)):
@@ -137,12 +141,12 @@ def library_of(kind: type) -> NumPy:
 
 
 def describe(array: Any) -> tuple[Form, int]:
-    return library_of(type(array)).describe(array)
+    return _library(array.__class__).describe(array)
 
 
 def host_view(array: Any, form: Form) -> np.ndarray:
     """A CPU array's memory, seen in another form."""
-    host = library_of(type(array)).on_host(array)
+    host = library_of(array).on_host(array)
     strides = [stride * host.itemsize for stride in form.strides]
     bits = np.lib.stride_tricks.as_strided(host.view(f"u{host.itemsize}"), tuple(form.shape), strides)
     return bits.view(host.dtype)

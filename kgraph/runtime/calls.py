@@ -87,7 +87,7 @@ class Call:
             if len(self._tables) >= _REMEMBERED_ADDRESSES:
                 self._tables = {}
             table = self._tables[raw] = self._launcher.pack(raw)
-        self._launcher(table, library_of(type(arguments[self._first_tensor])).stream(self._device))
+        self._launcher(table, library_of(arguments[self._first_tensor]).stream(self._device))
 
     def _check_overlaps(self, raw: tuple[Any, ...]) -> None:
         placed = {p.name: (self._forms[p.name], x) for p, x in zip(self._parameters, raw, strict=True) if p.is_tensor}

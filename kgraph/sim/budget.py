@@ -25,7 +25,7 @@ def check_budget(launch: Launch, grid: list[int], elements: int, max_seconds: fl
     name = launch.graph.kernel.name
     if seconds > max_seconds:
         raise LimitError(
-            f"simulating {name} would take about {seconds / 60:,.1f} minutes, and the limit is {max_seconds:g} seconds. "
+            f"simulating {name} would take about {seconds / 60:,.1f} minutes; the limit is {max_seconds:g} seconds. "
             f"Use sizes with 1/{math.ceil(seconds / max_seconds):,} of the work, run it on a GPU, or raise "
             "max_seconds= in kg.simulate"
         )

@@ -85,8 +85,8 @@ def _bind(graph: KernelGraph, arguments: Mapping[str, Any], sizes: Sizes) -> tup
         if assumption := unmet_size_assumption(parameter, shapes[parameter.name]):
             raise refuse_assumption(kernel, assumption)
         bind_strides(parameter, shapes[parameter.name], values)
-    for name in graph_symbols(graph):
-        value_of(name, values)
+    for symbol in graph_symbols(graph):
+        value_of(symbol, values)  # names one that is unbound
     return Launch(graph, values), shapes
 
 

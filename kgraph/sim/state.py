@@ -41,7 +41,8 @@ class Launch:
         self.waves = -(-self.threads // self.wave_size)
         self.indexer = Indexer(graph)
         self.registers = RegisterMaps(self.indexer)
-        self.resolve, self.section = cache(self.indexer.resolve), cache(graph.control.section)
+        self.resolve = cache(self.indexer.resolve)
+        self.section: Callable[..., list[int]] = cache(graph.control.section)
         self.shared = shared_memory(graph)
         self.cell_bytes = min((graph.coordinates[t].dtype.bytes for t in graph.coordinates.find(dims.LDS)), default=4)
         self.tensors: dict[str, Tensor] = {}
@@ -72,8 +73,8 @@ class Launch:
 
     def report(self, kind: FindingKind, text: str, *parties: tuple[int, int, str], address: str = "") -> None:
         """Keep the first finding of a kind among the same operations. `text` has a {} for each party."""
-        tags, threads, names = (tuple(party[column] for party in parties) for column in range(3))
-        message = text.format(*names, address=address)
+        tags, threads = tuple(party[0] for party in parties), tuple(party[1] for party in parties)
+        message = text.format(*(party[2] for party in parties), address=address)
         self.findings.setdefault((kind, tags or address), Finding(kind, message, tags, threads, address))
 
 

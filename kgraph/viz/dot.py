@@ -33,17 +33,22 @@ def to_pydot(graph: KernelGraph, part: str) -> pydot.Dot:
     picture.set_node_defaults(fontname="Helvetica", fontsize="10", shape="box", style='"rounded,filled"')
     picture.set_edge_defaults(fontname="Helvetica", fontsize="9", arrowsize="0.7")
     for name in _PARTS if part == "both" else (part,):
-        cluster = pydot.Cluster(name, label=name, color=quoted([_FAINT]))
+        cluster = pydot.Subgraph(f"cluster_{name}", label=name, color=quoted([_FAINT]))
         _add_elements(cluster, graph, getattr(graph, name))
         picture.add_subgraph(cluster)
     for link in graph.mapper.connections() if part == "both" else ():
-        style = {"style": "dotted", "color": quoted([_FAINT]), "constraint": "false", "arrowhead": "none"}
+        style: dict[str, Any] = {
+            "style": "dotted",
+            "color": quoted([_FAINT]),
+            "constraint": "false",
+            "arrowhead": "none",
+        }
         tooltip = quoted([role_name(link.role, link.axis)])
         picture.add_edge(pydot.Edge(f"control{link.op}", f"coordinate{link.dimension}", tooltip=tooltip, **style))
     return picture
 
 
-def _add_elements(cluster: pydot.Cluster, graph: KernelGraph, part: Hypergraph) -> None:
+def _add_elements(cluster: pydot.Subgraph, graph: KernelGraph, part: Hypergraph) -> None:
     prefix = part.tag_type.graph
 
     def label(tag: int, heading: str) -> str:
@@ -66,6 +71,6 @@ def _add_elements(cluster: pydot.Cluster, graph: KernelGraph, part: Hypergraph) 
         cluster.add_node(pydot.Node(f"{prefix}{tag}", label=text, shape="plain", style="solid"))
         for ends, inward in ((inputs, True), (outputs, False)):
             for number, node in enumerate(ends):  # the formulas depend on this order
-                pair = (f"{prefix}{node}", f"{prefix}{tag}")[:: 1 if inward else -1]
+                tail, head = (f"{prefix}{node}", f"{prefix}{tag}")[:: 1 if inward else -1]
                 numbering: dict[str, Any] = {"label": str(number)} if len(ends) > 1 and solid else {}
-                cluster.add_edge(pydot.Edge(*pair, arrowhead="none" if inward else "normal", **style, **numbering))
+                cluster.add_edge(pydot.Edge(tail, head, arrowhead="none" if inward else "normal", **style, **numbering))
