@@ -51,18 +51,20 @@ def _gpu_for(plan: Plan) -> driver.Device | None:
 
 def try_gemm(problem: Gemm, plan: Plan) -> Trial:
     gpu, dtype, random = _gpu_for(plan), as_dtype(problem.dtype).numpy, np.random.default_rng(0)
+    shapes = (problem.m, problem.k), (problem.k, problem.n), (problem.m, problem.n)
     if gpu is None:
         try:
             check_affordable(plan.stages[0].graph, fixed_sizes(problem))
         except LimitError as limit:
             raise LimitError(f"{limit}. With --no-run, any size can be planned") from None
+    elif math.prod(problem.batch_shape) * sum(map(math.prod, shapes)) * dtype.itemsize > gpu.memory_bytes:
+        raise LimitError(f"the matrices do not fit in the memory of {gpu.name}. With --no-run, any size can be planned")
 
     def matrix(rows: int, columns: int, order: str) -> np.ndarray:
         stored = (*problem.batch_shape, *((rows, columns) if order == "r" else (columns, rows)))
         values = random.standard_normal(stored, np.float32).astype(dtype)
         return values if order == "r" else values.swapaxes(-1, -2)
 
-    shapes = (problem.m, problem.k), (problem.k, problem.n), (problem.m, problem.n)
     try:
         a, b, out = (matrix(*shape, order) for shape, order in zip(shapes, problem.layout, strict=True))
     except MemoryError:

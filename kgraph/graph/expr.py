@@ -245,6 +245,10 @@ def apply(op: str, *operands: Any) -> Expr:
         return _where(cast(args[0], DType.BOOL), *_promote(args[1:]))
     args = _promote(args, to_float=op in FLOAT_FUNCTIONS)
     if args[0].kind == "int":
+        if op in ("floordiv", "mod") and args[1] is ZERO:
+            raise GraphError(f"{args[0]} is divided by zero")
+        if op in ("floordiv", "mod") and args[0] is ZERO:
+            return ZERO
         return _INTEGER_RULES[op](*args)
     if op in ("floordiv", "mod", "xor"):
         raise GraphError(f"//, % and ^ take integers, not {', '.join(map(str, args))}")
@@ -356,10 +360,6 @@ def _quotient(bound: float, by: float) -> float:
 
 
 def _floordiv(a: Expr, b: Expr) -> Expr:
-    if b is ZERO:
-        raise GraphError(f"{a} is divided by zero")
-    if a is ZERO:
-        return a
     if b.op != "const" or b.data < 0:
         if a.op == b.op == "const":
             return const(a.data // b.data)
@@ -378,10 +378,6 @@ def _floordiv(a: Expr, b: Expr) -> Expr:
 
 
 def _mod(a: Expr, b: Expr) -> Expr:
-    if b is ZERO:
-        raise GraphError(f"{a} is divided by zero")
-    if a is ZERO:
-        return a
     if b.op != "const" or b.data < 0:
         if a.op == b.op == "const":
             return const(a.data % b.data)

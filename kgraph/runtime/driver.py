@@ -41,6 +41,7 @@ class Device:
         self.name = checked(driver.cuDeviceGetName(128, self._handle)).partition(b"\0")[0].decode()
         self.target = f"sm_{self._attribute('COMPUTE_CAPABILITY_MAJOR')}{self._attribute('COMPUTE_CAPABILITY_MINOR')}"
         self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
+        self.memory_bytes = checked(driver.cuDeviceTotalMem(self._handle))
         self.context = checked(driver.cuDevicePrimaryCtxRetain(self._handle))  # the one that PyTorch and CuPy use
 
     def _attribute(self, name: str) -> int:
