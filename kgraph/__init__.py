@@ -9,21 +9,28 @@ from kgraph.errors import KGraphError
 
 if TYPE_CHECKING:
     from kgraph import lang, passes, transforms
+    from kgraph.api.attention import append_kv, attention, attention_packed, attention_paged
     from kgraph.api.graphs import check, compile, emit, plan, simulate
     from kgraph.api.matmul import matmul
     from kgraph.graph.expr import ref
     from kgraph.graph.kernel import KernelGraph
+    from kgraph.planning.fmha import Problem as Attention
     from kgraph.planning.gemm import Gemm
     from kgraph.planning.plan import Plan
     from kgraph.sim.findings import CheckError, Finding
 
 __all__ = [
+    "Attention",
     "CheckError",
     "Finding",
     "Gemm",
     "KGraphError",
     "KernelGraph",
     "Plan",
+    "append_kv",
+    "attention",
+    "attention_packed",
+    "attention_paged",
     "check",
     "compile",
     "emit",
@@ -38,6 +45,7 @@ __all__ = [
 
 # Names load on first use, so that `kgraph --help` does not wait for sympy.
 _HOMES = {
+    "api.attention": ("Attention", "append_kv", "attention", "attention_packed", "attention_paged"),
     "api.graphs": ("check", "compile", "emit", "plan", "simulate"),
     "api.matmul": ("matmul",),
     "graph.expr": ("ref",),

@@ -25,6 +25,7 @@ class DType(StrEnum):
     I64 = "i64"
     I32 = "i32"
     I8 = "i8"
+    U8 = "u8"
     BOOL = "bool"
 
     @property
@@ -41,16 +42,23 @@ class DType(StrEnum):
 
     @property
     def kind(self) -> Kind:
-        return "bool" if self is DType.BOOL else "int" if self.startswith("i") else "float"
+        return "bool" if self is DType.BOOL else "int" if self.startswith(("i", "u")) else "float"
+
+    @property
+    def is_narrow_float(self) -> bool:
+        return self.kind == "float" and self.bits < 32
 
     def round(self, values: Any) -> np.ndarray:
         """`values` as a GPU would store them in this type, held in the type that kernels compute in."""
+        if self in (DType.F8, DType.BF8):  # conversions to these saturate
+            largest = np.float32(ml_dtypes.finfo(self.numpy).max)
+            values = np.clip(values, -largest, largest)
         with np.errstate(all="ignore"):
             return np.asarray(values).astype(self.numpy, copy=False).astype(ARITHMETIC[self.kind].numpy, copy=False)
 
 
 ARITHMETIC: dict[Kind, DType] = {"float": DType.F32, "int": DType.I32, "bool": DType.BOOL}
-TENSOR_DTYPES = (DType.F16, DType.BF16, DType.F32, DType.I32)
+TENSOR_DTYPES = (DType.F16, DType.BF16, DType.F32, DType.I32, DType.F8, DType.BF8, DType.U8)
 
 _FORMATS: dict[DType, tuple[Any, int]] = {
     DType.F64: (np.float64, 64),
@@ -64,6 +72,7 @@ _FORMATS: dict[DType, tuple[Any, int]] = {
     DType.I64: (np.int64, 64),
     DType.I32: (np.int32, 32),
     DType.I8: (np.int8, 8),
+    DType.U8: (np.uint8, 8),
     DType.BOOL: (np.bool_, 8),
 }
 _SPELLINGS = {"half": DType.F16, "float": DType.F32, "double": DType.F64} | {

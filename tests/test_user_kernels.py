@@ -38,7 +38,8 @@ def test_causal_attention_keeps_its_weights_in_registers(device, random, depth, 
     q, k, v = (random(1, 2, length, depth, dtype="bf16") for _ in range(3))
     plan = kg.plan(programs.causal_attention(depth, tile))
     graph = plan.stages[0].graph
-    assert len(graph.control.find(ops.Multiply)) == 2 and not graph.control.find(ops.LoadLDSTile)
+    assert "overlap_products" in plan.stages[0].history.names and not graph.control.find(ops.LoadLDSTile)
+    assert ("take_turns" in plan.stages[0].history.names) == (tile == 128)
     assert_close(device.call(plan, q, k, v, depth**-0.5), programs.attention_reference(q, k, v, depth**-0.5))
 
 

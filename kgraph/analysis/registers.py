@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import cache
 
 from kgraph.graph import ops
+from kgraph.graph.effects import own_tile
 from kgraph.graph.expr import Expr, symbol
 from kgraph.graph.indexing import Indexer
 from kgraph.graph.layouts import TileLayout
@@ -18,14 +19,15 @@ class RegisterMaps:
         self.layout = cache(lambda tile: TileLayout(indexer, tile))
 
     def operands(self, op: int) -> dict[int, Expr]:
-        """For an Assign, Transpose or Slice: each tile's register, in terms of the register being written."""
+        """Each operand tile's register, in terms of the register being computed, loaded or stored."""
         graph, payload = self._graph, self._graph.control[op]
-        dest = self.layout(graph.mapper.need(op, "dest"))
+        dest = self.layout(own_tile(graph, op))
         place = list(dest.position[::-1] if isinstance(payload, ops.Transpose) else dest.position)
         if isinstance(payload, ops.Slice):
             place = [index + self._indexer.resolve(start) for index, start in zip(place, payload.origin, strict=True)]
-        tiles = payload.expression.refs if isinstance(payload, ops.Assign) else [graph.mapper.need(op, "source")]
-        return {tile: self.layout(tile).register_at(place, dest.everywhere()) for tile in tiles if graph.shape(tile)}
+        source = graph.mapper.get(op, "source")
+        tiles = [source] if source else self._indexer.tile_operands(op)
+        return {tile: self.layout(tile).register_at(place, dest.everywhere()) for tile in tiles}
 
     def reduction(self, op: int) -> Expr:
         """The register of the result, in terms of the register of the source."""

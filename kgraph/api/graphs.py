@@ -11,6 +11,7 @@ from kgraph.analysis.binding import Sizes, match_arguments
 from kgraph.errors import ArgumentError
 from kgraph.graph.kernel import KernelGraph
 from kgraph.passes import Pipeline, default_pipeline
+from kgraph.planning import fmha
 from kgraph.planning.gemm import IN_PLACE_INPUTS, Gemm, choose_kernel, dense_storage, fixed_sizes
 from kgraph.planning.plan import CompiledKernel, Plan
 from kgraph.planning.stage import Stage
@@ -89,7 +90,7 @@ def compile(graph: KernelGraph, target: str | None = None) -> CompiledKernel:
 
 
 def plan(
-    problem: Gemm | KernelGraph,
+    problem: Gemm | fmha.Problem | KernelGraph,
     target: str | None = None,
     *,
     tile: Sequence[int] | None = None,
@@ -97,15 +98,31 @@ def plan(
     pipeline: Pipeline | None = None,
 ) -> Plan:
     """Choose and lower the kernels for a problem, or lower a graph of your own. The keywords force choices."""
+    if isinstance(problem, fmha.Problem):
+        return plan_attention(problem, target, tile, num_stages, pipeline)
     pipeline = pipeline_for(target, num_stages, pipeline)
     if isinstance(problem, KernelGraph):
         if tile is not None:
             raise ArgumentError("a graph's tiles are set when it is built; tile= is for problems such as kg.Gemm")
-        return Plan(Stage(problem, pipeline))
+        return Plan._of(Stage(problem, pipeline))
     if not isinstance(problem, Gemm):
-        raise ArgumentError(f"kg.plan takes a kg.Gemm or a KernelGraph, not {type(problem).__name__}")
+        raise ArgumentError(f"kg.plan takes a kg.Gemm, a kg.Attention or a KernelGraph, not {type(problem).__name__}")
     storage = dense_storage(problem)
     kernel, reason = choose_kernel(problem, storage, get_target(target or DEFAULT_TARGET), tile)
     stage = Stage(kernel.build(), pipeline, storage)
     scalars = {p.name: getattr(problem, p.name) for p in stage.graph.kernel.parameters if not p.is_tensor}
-    return Plan(stage, [reason], fixed_sizes(problem), scalars, IN_PLACE_INPUTS)
+    return Plan._of(stage, reasons=[reason], sizes=fixed_sizes(problem), defaults=scalars, may_alias=IN_PLACE_INPUTS)
+
+
+def plan_attention(
+    problem: fmha.Problem,
+    target: str | None = None,
+    tile: Sequence[int] | None = None,
+    num_stages: int | None = None,
+    pipeline: Pipeline | None = None,
+) -> Plan:
+    problem.check()
+    if tile is not None and not (len(tile) == 2 and all(isinstance(side, int) and 0 < side <= 256 for side in tile)):
+        raise ArgumentError(f"attention's tile is (queries, keys), each from 1 to 256; not {tile!r}")
+    registry = fmha.BuiltinRegistry(tile, lambda schedule: pipeline_for(target, num_stages, pipeline or schedule))
+    return fmha.Dispatcher(registry, get_target(target or DEFAULT_TARGET).multiprocessors).plan(problem)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from kgraph.api.matmul import matmul
-from kgraph.bench.timing import OURS, Calls, Measurement, check_close, host_seconds, side_by_side, torch_on_gpu
+from kgraph.bench.timing import OURS, Calls, Measurement, check_close, host_seconds, random, side_by_side, torch_on_gpu
 
 Shape = tuple[int, int, int]
 
@@ -16,11 +16,6 @@ LARGE += [(4096, 4096, 14336), (1536, 7168, 2304), (20480, 7168, 256)]
 SKINNY = [(1, 4096, 4096), (16, 1536, 7168), (64, 14336, 4096), (256, 256, 8192), (16384, 64, 1024)]
 RAGGED = [(1000, 1000, 1000), (4095, 4097, 4099), (2048, 50257, 768)]
 FUSED = [(8192, 3072, 768), (4096, 4096, 4096)]
-
-
-def random(*shapes: Sequence[int]) -> list[Any]:
-    torch = torch_on_gpu()
-    return [torch.randn(*shape, device="cuda", dtype=torch.bfloat16) for shape in shapes]
 
 
 def _measure(shape: Shape, inputs: list[Any], reference: Callable[..., Any], calls: Calls) -> Measurement:

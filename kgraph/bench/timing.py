@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +31,11 @@ def torch_on_gpu() -> Any:
     if not torch.cuda.is_available():
         raise ToolError("this benchmark needs PyTorch with an NVIDIA GPU; `kgraph bench toolchain` needs none")
     return torch
+
+
+def random(*shapes: Sequence[int]) -> list[Any]:
+    torch = torch_on_gpu()
+    return [torch.randn(*shape, device="cuda", dtype=torch.bfloat16) for shape in shapes]
 
 
 def side_by_side(calls: Calls, turns: int = 60) -> dict[str, float]:

@@ -8,7 +8,16 @@ from typer import Argument, Option
 
 from kgraph.errors import ArgumentError
 
-_GPU_SUITES = ("gemm-large", "gemm-skinny", "gemm-ragged", "gemm-fused", "host")
+_GPU_SUITES = (
+    "gemm-large",
+    "gemm-skinny",
+    "gemm-ragged",
+    "gemm-fused",
+    "attention",
+    "attention-backward",
+    "decode",
+    "host",
+)
 _HELP = f"Any of {', '.join(_GPU_SUITES)} (the default is all of those), and toolchain, which needs no GPU."
 
 
@@ -20,11 +29,12 @@ def bench(
     from rich.console import Console
     from rich.table import Table
 
-    from kgraph.bench import gemm
+    from kgraph.bench import attention, gemm
     from kgraph.bench.toolchain import toolchain
 
     runners: dict[str, Any] = {"gemm-large": gemm.large, "gemm-skinny": gemm.skinny, "gemm-ragged": gemm.ragged}
     runners |= {"gemm-fused": gemm.fused, "host": gemm.host, "toolchain": toolchain}
+    runners |= {"attention": attention.forward, "attention-backward": attention.backward, "decode": attention.decode}
     if unknown := [name for name in suites or () if name not in runners]:
         raise ArgumentError(f"no benchmark is called {', '.join(unknown)}; choose from {', '.join(runners)}")
     report = {}

@@ -177,8 +177,8 @@ class CudaKernel(Walk):
 
     def _bulk_copy(self, op: int, payload: ops.BulkCopy) -> None:
         corner = [self.printer(index) for index in self.indexer.box_corner(op)]
-        loading = isinstance(payload, ops.LoadTileDirect2LDS)
-        name, wrapper = cuda_helpers.bulk_copy(len(corner), loading)
+        storing = isinstance(payload, ops.StoreTileFromLDS)
+        name, wrapper = cuda_helpers.bulk_copy(len(corner), "add" if payload.atomic else "store" if storing else "load")
         self._generated[name] = wrapper
         ends = [f"&{self.source.name_of(payload.tensor_map)}", self.name(op, dims.LDS), self.text(payload.start)]
         ends += [self._barrier(op, payload.slot)] if isinstance(payload, ops.LoadTileDirect2LDS) else []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import textwrap
+from typing import Literal
 
 from kgraph.targets.records import MatrixInstruction
 
@@ -15,6 +16,7 @@ _DEFINITIONS = {
     "i64": "typedef long long i64;",
     "f16": "struct f16 { unsigned short bits; };",
     "bf16": "struct bf16 { unsigned short bits; };",
+    "u8": "typedef unsigned char u8;",
     "MBarrier": "struct MBarrier { u64 state; };",
     "TensorMap": "struct __align__(64) TensorMap { u64 fields[16]; };",
     "widen": """
@@ -29,6 +31,16 @@ template <> DEVICE u32 pack<bf16>(float low, float high) {
   u32 pair; asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low)); return pair;
 }""",
     "narrow": "template <class T> DEVICE T narrow(float x) { return T{(unsigned short)pack<T>(x, 0.0f)}; }",
+    "philox_byte": """
+// One of the 16 bytes of a Philox4x32-10 block.
+DEVICE int philox_byte(u32 k0, u32 k1, u32 c0, u32 c1, u32 c2, u32 c3, u32 byte) {
+  #pragma unroll
+  for (int round = 0; round < 10; ++round, k0 += 0x9E3779B9, k1 += 0xBB67AE85) {
+    const u64 first = (u64)c0 * 0xD2511F53, second = (u64)c2 * 0xCD9E8D57;
+    c0 = (u32)(second >> 32) ^ c1 ^ k0, c1 = (u32)second, c2 = (u32)(first >> 32) ^ c3 ^ k1, c3 = (u32)first;
+  }
+  return (byte & 8 ? (byte & 4 ? c3 : c2) : (byte & 4 ? c1 : c0)) >> byte % 4 * 8 & 255;
+}""",
     "Packed": """
 // 16-bit elements, two to a register. They are set in order, so that each pair takes one conversion.
 template <class T, int N> struct Packed {
@@ -123,7 +135,19 @@ template <u64 LEADING, u64 STRIDE, u64 SWIZZLE> DEVICE u64 descriptor(const void
   return (address_of(buffer) + start & 0x3FFFF) >> 4 | LEADING >> 4 << 16 | STRIDE >> 4 << 32 | SWIZZLE << 62;
 }""",
 }
-NAMES = (*_DEFINITIONS, *(f"bulk_{way}_{rank}d" for way in ("load", "store") for rank in range(1, 6)))
+_EIGHT_BIT = """DEVICE float widen({name} x) {{
+  u32 pair; asm("cvt.rn.f16x2.{format}x2 %0, %1;" : "=r"(pair) : "h"((unsigned short)x.bits));
+  return widen(f16{{(unsigned short)pair}});
+}}
+template <> DEVICE {name} narrow<{name}>(float x) {{
+  unsigned short pair; asm("cvt.rn.satfinite.{format}x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
+  return {name}{{(u8)pair}};
+}}"""
+_DEFINITIONS |= {
+    name: f"struct {name} {{ u8 bits; }};\n" + _EIGHT_BIT.format(name=name, format=format)
+    for name, format in (("f8", "e4m3"), ("bf8", "e5m2"))
+}
+NAMES = (*_DEFINITIONS, *(f"bulk_{way}_{rank}d" for way in ("load", "store", "add") for rank in range(1, 6)))
 
 
 def needed_by(code: str) -> str:
@@ -166,15 +190,20 @@ DEVICE void {name}(float* d, int accumulate, {lhs_type} a, u64 b) {{
     return name, text
 
 
-def bulk_copy(rank: int, loading: bool) -> tuple[str, str]:
-    name = f"bulk_{'load' if loading else 'store'}_{rank}d"
+def bulk_copy(rank: int, way: Literal["load", "store", "add"]) -> tuple[str, str]:
+    name, loading = f"bulk_{way}_{rank}d", way == "load"
     corner = [f"x{axis}" for axis in range(rank)]
     box = f"[%0, {{{', '.join(f'%{2 + axis}' for axis in range(rank))}}}]"
-    load = f"shared::cluster.global.mbarrier::complete_tx::bytes [%1], {box}, [%{2 + rank}]"
+    copy = f"async.bulk.tensor.{rank}d"
+    instruction = {
+        "load": f"cp.{copy}.shared::cluster.global.mbarrier::complete_tx::bytes [%1], {box}, [%{2 + rank}]",
+        "store": f"cp.{copy}.global.shared::cta.bulk_group {box}, [%1]",
+        "add": f"cp.reduce.{copy}.global.shared::cta.add.bulk_group {box}, [%1]",
+    }[way]
     parameters = ["const TensorMap* map, void* buffer, u32 start", *["MBarrier* barrier"] * loading]
     inputs = ['"l"(map), "r"(address_of(buffer) + start)', *(f'"r"({index})' for index in corner)]
     text = f"""DEVICE void {name}({", ".join(parameters + [f"int {index}" for index in corner])}) {{
-  asm volatile("cp.async.bulk.tensor.{rank}d.{load if loading else f"global.shared::cta.bulk_group {box}, [%1]"};"
+  asm volatile("{instruction};"
                :: {", ".join(inputs + ['"r"(address_of(barrier))'] * loading)} : "memory");
 }}
 """

@@ -36,9 +36,10 @@ class Printer:
     def __init__(self, graph: KernelGraph, source: Source) -> None:
         self._graph, self._source = graph, source
         self._local: Mapping[Any, str] = {}
+        self.elements: Mapping[Any, str] = {}  # within a loop over registers, each operand tile's element
 
     def __call__(self, expr: Expr, local: Mapping[Any, str] | None = None) -> str:
-        """`local` gives the text of leaves that differ from one use to the next, such as a tile's register."""
+        """`local` gives the text of leaves that differ from one use to the next."""
         self._local = local or {}
         return self._show(expr)
 
@@ -51,7 +52,7 @@ class Printer:
         text, level = self._text(node)
         if (
             node.kind == "int"
-            and node.op not in ("cast", "named")
+            and node.op not in ("cast", "named", "philox")
             and not _is_wide(node)
             and any(map(_is_wide, node.args))
         ):
@@ -85,12 +86,14 @@ class Printer:
             return "{} ? {} : {}".format(*(self._show(arg, _OR) for arg in args)), 0
         if op == "cast":
             return self._cast(node.data, args[0]), _UNARY
+        if op == "philox":
+            return f"philox_byte({', '.join(map(self._show, args))})", _UNARY
         widen = node.kind == "int" and any(map(_is_wide, args))
         operands = ", ".join(self._wide(arg, 0) if widen else self._show(arg) for arg in args)
         return f"{FLOAT_CALLS[op] if node.kind == 'float' else op}({operands})", _UNARY
 
     def _leaf(self, node: Expr) -> str:
-        name = self._local.get(node.data) or self._source.name_of(node.data)
+        name = self._local.get(node.data) or self.elements.get(node.data) or self._source.name_of(node.data)
         if name is None:
             thing = self._graph.coordinates.describe(node.data) if node.op == "ref" else node
             raise GraphError(f"{thing} is used where it has no value")
@@ -135,9 +138,9 @@ class Printer:
         return f"{call}({self._show(a)}, {self._show(b)})", _UNARY
 
     def _cast(self, dtype: DType, value: Expr) -> str:
-        if dtype.bits == 16:
+        if dtype.is_narrow_float:
             return f"widen(narrow<{dtype}>({self._show(value)}))"
-        return f"({'float' if dtype.kind == 'float' else 'int'}){self._show(value, _UNARY)}"
+        return f"({dtype.kind}){'(u8)' * (dtype is DType.U8)}{self._show(value, _UNARY)}"
 
 
 def _is_wide(node: Expr) -> bool:

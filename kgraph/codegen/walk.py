@@ -13,14 +13,15 @@ from kgraph.analysis.dataflow import Dataflow
 from kgraph.analysis.registers import DEPTH, RegisterMaps
 from kgraph.codegen.expressions import Printer, literal
 from kgraph.codegen.source import Source
-from kgraph.dtypes import DType
+from kgraph.dtypes import TENSOR_DTYPES, DType
 from kgraph.errors import GraphError
 from kgraph.graph import dims, edges, ops
+from kgraph.graph.effects import own_tile
 from kgraph.graph.expr import TRUE, Expr, apply, cast, symbol, typed_ref
 from kgraph.graph.indexing import ELEMENT, Address, Indexer, at_position
 from kgraph.graph.kernel import KernelGraph
 
-MEMORY_TYPES = {DType.F32: "float", DType.I32: "int", DType.F16: "f16", DType.BF16: "bf16"}
+MEMORY_TYPES = {dtype: dtype.kind if dtype.bits == 32 else dtype.value for dtype in TENSOR_DTYPES}
 _IDENTITIES = {ops.Combine.ADD: (0.0, 0), ops.Combine.MAX: (-np.inf, -(2**31)), ops.Combine.MIN: (np.inf, 2**31 - 1)}
 UNROLL = "#pragma unroll"
 
@@ -179,6 +180,17 @@ class Walk:
         with self.source.block(UNROLL, f"for (int e = 0; e < {count}; ++e)", names={ELEMENT: "e"}):
             yield {ELEMENT: symbol(ELEMENT, lo=0, hi=count - 1) * step}
 
+    @contextmanager
+    def with_operands(self, op: int, step: int = 1) -> Iterator[dict[Any, Any]]:
+        """`each_register` of an operation's own tile, with its operands' elements named for the printer."""
+        with self.each_register(own_tile(self.graph, op), step) as first:
+            maps = self.registers.operands(op)
+            self.printer.elements = {
+                tile: self.register(tile, number.substitute(first)) for tile, number in maps.items()
+            }
+            yield first
+            self.printer.elements = {}
+
     def register(self, tile: int, number: Expr) -> str:
         return f"{self.source.name_of(tile)}[{self.printer(number)}]"
 
@@ -194,13 +206,12 @@ class Walk:
             self.source.line(f"{name} = {self.printer(cast(value, dtype))};")
             return
         value = value.substitute(at_position(self.registers.layout(dest).position))
-        with self.each_register(dest):
-            tiles = {tile: self.register(tile, number) for tile, number in self.registers.operands(op).items()}
+        with self.with_operands(op):
             if self.is_packed(dest):  # packing rounds
                 unrounded = value.args[0] if value.op == "cast" and value.data is dtype else value
-                self.source.line(f"{name}.set(e, {self.printer(unrounded, tiles)});")
+                self.source.line(f"{name}.set(e, {self.printer(unrounded)});")
             else:
-                self.source.line(f"{name}[e] = {self.printer(cast(value, dtype), tiles)};")
+                self.source.line(f"{name}[e] = {self.printer(cast(value, dtype))};")
 
     def combined(self, combine: ops.Combine, dtype: DType, a: str, b: str) -> str:
         operands = (symbol(name, dtype.kind, -(2**30), 2**30 - 1) for name in "ab")
@@ -253,7 +264,7 @@ class Walk:
         if payload.registers is dims.VGPR:
             self._move_one(op, self.indexer.transfer_address(op), self.name(op, dims.VGPR))
             return
-        with self.each_register(held, payload.width) as first:
+        with self.with_operands(op, payload.width) as first:
             address = self.thread_address(op).substitute(first)
             if payload.width == 1:
                 self._move_one(op, address, f"{self.name(op, dims.MacroTile)}[e]")
@@ -268,10 +279,10 @@ class Walk:
         memory, held = (self.graph.mapper.need(op, role) for role in (payload.memory, payload.registers))
         cell, dtype = f"{self.name(op, payload.memory)}[{self.printer(address.offset)}]", self.dtype(memory)
         if isinstance(payload, ops.Store):
-            value = f"narrow<{dtype}>({register})" if dtype.bits == 16 else register
+            value = f"narrow<{dtype}>({register})" if dtype.is_narrow_float else register
             self._guarded(address.valid, f"atomicAdd(&{cell}, {value});" if payload.atomic else f"{cell} = {value};")
             return
-        value = f"widen({cell})" if dtype.bits == 16 else cell
+        value = f"widen({cell})" if dtype.is_narrow_float else cell
         value = (
             value if address.valid is TRUE else f"{self.printer(address.valid)} ? {value} : {self.text(payload.fill)}"
         )

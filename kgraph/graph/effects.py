@@ -10,7 +10,7 @@ from kgraph.graph.kernel import KernelGraph
 
 STORAGE = (dims.User, dims.LDS, dims.MacroTile, dims.VGPR)
 HARDWARE = (dims.Workgroup, dims.Workitem, dims.Wavefront, dims.Lane)
-_SHARED_BY_CHAINS = (*HARDWARE, dims.Grid, dims.ForLoop, dims.Unroll, dims.VGPR)
+_SHARED_BY_CHAINS = (*HARDWARE, dims.Grid, dims.ForLoop, dims.Unroll, dims.VGPR, dims.MacroTile)
 
 
 class Effects(NamedTuple):
@@ -35,6 +35,11 @@ def effects(graph: KernelGraph, op: int) -> Effects:
     if isinstance(payload, ops.TensorContraction | ops.Multiply) and payload.accumulate is not FALSE:
         reads |= writes
     return Effects(frozenset(reads), frozenset(writes))
+
+
+def own_tile(graph: KernelGraph, op: int) -> int:
+    """The registers that an operation runs over: those that it loads, stores or computes."""
+    return graph.mapper.need(op, getattr(graph.control[op], "registers", "dest"))
 
 
 def chain(graph: KernelGraph, start: int) -> tuple[set[int], set[int]]:

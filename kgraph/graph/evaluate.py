@@ -11,6 +11,19 @@ import numpy as np
 
 from kgraph.graph.expr import Expr
 
+
+def _philox_byte(*operands: Any) -> Any:
+    """Philox4x32-10, from Salmon et al., "Parallel random numbers: as easy as 1, 2, 3" (2011)."""
+    k0, k1, c0, c1, c2, c3, byte = (np.asarray(x).astype(np.uint32).astype(np.uint64) for x in operands)
+    low = 0xFFFFFFFF
+    for _ in range(10):
+        first, second = c0 * 0xD2511F53, c2 * 0xCD9E8D57
+        c0, c1, c2, c3 = second >> 32 ^ c1 ^ k0, second & low, first >> 32 ^ c3 ^ k1, first & low
+        k0, k1 = k0 + 0x9E3779B9 & low, k1 + 0xBB67AE85 & low
+    word = np.choose((byte // 4 % 4).astype(int), (c0, c1, c2, c3))
+    return (word >> byte % 4 * 8 & 255).astype(np.int64)
+
+
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -40,6 +53,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "erf": np.vectorize(math.erf, otypes=[np.float32]),
     "sin": np.sin,
     "cos": np.cos,
+    "philox": _philox_byte,
     "named": lambda x: x,
 }
 

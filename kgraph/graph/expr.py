@@ -250,8 +250,8 @@ def apply(op: str, *operands: Any) -> Expr:
         if op in ("floordiv", "mod") and args[0] is ZERO:
             return ZERO
         return _INTEGER_RULES[op](*args)
-    if op in ("floordiv", "mod", "xor"):
-        raise GraphError(f"//, % and ^ take integers, not {', '.join(map(str, args))}")
+    if op in ("floordiv", "mod", "xor", "philox"):
+        raise GraphError(f"//, %, ^ and random_byte take integers, not {', '.join(map(str, args))}")
     return _node(op, args, kind="bool" if op in _COMPARISONS else "float")
 
 
@@ -447,4 +447,5 @@ _INTEGER_RULES: dict[str, Callable[..., Expr]] = {
     "lt": _less,
     "le": lambda a, b: _less(a, _add(b, ONE)),
     "eq": _equal,
+    "philox": lambda *words: _node("philox", words, lo=0, hi=255),
 }

@@ -107,7 +107,14 @@ class Indexer:
         place = positions(self.graph.shape(self.graph.mapper.need(op, payload.registers)))
         place = place[::-1] if payload.transposed else place
         moved = [index + self.resolve(origin) for index, origin in zip(place, payload.origin, strict=False)]
-        return self.address(self.graph.mapper.need(op, payload.memory), moved)
+        offset, valid = self.address(self.graph.mapper.need(op, payload.memory), moved)
+        return Address(offset, valid & self.resolve(payload.mask))
+
+    def tile_operands(self, op: int) -> list[int]:
+        """The tiles that an Assign reads, or that a load or store takes its indices or its mask from."""
+        payload = self.graph.control[op]
+        expressions = self.transfer_address(op) if isinstance(payload, ops.Transfer) else payload.expressions()
+        return sorted({tag for expression in expressions for tag in expression.refs if self.graph.shape(tag)})
 
     def box_corner(self, op: int) -> list[Expr]:
         """The tensor coordinates at which a thread-level bulk copy starts, in the order of its tensor map."""

@@ -28,6 +28,7 @@ __all__ = [
     "Exchange",
     "ExpectBytes",
     "Fence",
+    "Fill",
     "ForLoopOp",
     "InitBarrier",
     "Kernel",
@@ -207,9 +208,16 @@ class Role(Operation):
 
 @dataclass(frozen=True)
 class Launch(Operation):
-    """In a plan, one run of a kernel. Its tensor arguments are mapped as dims.User, by position."""
+    """In a plan, one run of a kernel. Its tensors are mapped as "reads" and "writes"."""
 
     stage: Any  # its `graph` is the kernel
+    implicit: bool = False  # added by the executor, and not one of the plan's stages
+
+
+class Fill(Operation):
+    """In a plan, sets a whole tensor to zero."""
+
+    writes = ("writes",)
 
 
 # Arithmetic
@@ -289,7 +297,10 @@ class Multiply(Operation):
 
 @dataclass(frozen=True, kw_only=True)
 class Transfer(Operation):
-    """Moves a tile between memory and registers. A thread moves `width` registers in one access."""
+    """Moves a tile between memory and registers. A thread moves `width` registers in one access.
+
+    An element is skipped where it is outside its tensor, or where `mask` fails.
+    """
 
     memory: ClassVar[type[dims.Dimension]]
     registers: ClassVar[type[dims.Dimension]] = dims.MacroTile
@@ -297,6 +308,7 @@ class Transfer(Operation):
     origin: tuple[Expr, ...] = (ZERO, ZERO)
     transposed: bool = False
     width: int = 1
+    mask: Expr = TRUE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -347,6 +359,7 @@ class BulkCopy(Operation):
     tensor_map: TensorMap | None = None
     origin: tuple[Expr, ...] = (ZERO, ZERO)
     start: Expr = ZERO
+    atomic: bool = False  # a store adds to the tensor
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from kgraph.dtypes import TENSOR_DTYPES, DType, as_dtype
 from kgraph.errors import ArgumentError
 from kgraph.graph.dims import Choice
+from kgraph.graph.evaluate import evaluate
+from kgraph.graph.expr import as_expr
 from kgraph.graph.sizes import Size
 
 MAX_AXIS = 2**31 - 2**16  # leaves room to round up to whole tiles in 32 bits
 MAX_STRIDE = 2**47
 WIDEST_ACCESS = 16
+_ROUND_SIZE = 1024
 MULTIPROCESSORS = "multiprocessors"  # the symbol that a persistent grid is sized by
 
 
@@ -78,6 +82,20 @@ class Parameter:
     @property
     def is_tensor(self) -> bool:
         return self.access is not Access.SCALAR
+
+    @property
+    def is_read(self) -> bool:
+        return self.access not in (Access.SCALAR, Access.OUT)
+
+    def usual_storage(self, sizes: Mapping[str, int], free_strides: Collection[str] | None = None) -> Storage:
+        """Its storage if the strides that are free are row-major, and the sizes that are not given are round."""
+        values = defaultdict(lambda: _ROUND_SIZE, sizes)
+        shape = [evaluate(as_expr(size), values) for size in self.shape]
+        strides = [
+            dense if free_strides is None or str(stride) in free_strides else evaluate(as_expr(stride), values)
+            for stride, dense in zip(self.strides, dense_strides(shape), strict=True)
+        ]
+        return Storage.of(shape, strides, self.dtype)
 
     @property
     def is_written(self) -> bool:

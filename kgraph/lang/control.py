@@ -104,6 +104,9 @@ def when(condition: Any) -> Iterator[None]:
     trace, condition = current(), as_value(condition)
     if condition.shape:
         raise BuildError("lang.when takes a scalar condition; for a tile of conditions use lang.where")
+    if condition.expr.constant:
+        yield
+        return
     op = trace.emit(ops.ConditionalOp(cast(condition.expr, DType.BOOL)))
     trace.open_blocks.append(op)
     yield

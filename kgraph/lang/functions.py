@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from kgraph.errors import BuildError
@@ -51,6 +51,13 @@ def maximum(a: Any, b: Any) -> Value:
 def minimum(a: Any, b: Any) -> Value:
     """The smaller of the two; where one is NaN, the other."""
     return elementwise("min", a, b)
+
+
+def random_byte(key: Sequence[Any], counter: Sequence[Any], byte: Any) -> Value:
+    """Byte number `byte`, of 16, of the Philox4x32-10 block for two 32-bit key words and four counter words."""
+    if (len(key), len(counter)) != (2, 4):
+        raise BuildError(f"random_byte takes two key words and four counter words, not {len(key)} and {len(counter)}")
+    return elementwise("philox", *key, *counter, byte)
 
 
 def _function(name: str) -> Callable[[Any], Value]:

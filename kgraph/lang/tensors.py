@@ -6,7 +6,8 @@ from typing import Any
 
 from kgraph.errors import BuildError
 from kgraph.graph import dims, edges, ops
-from kgraph.graph.expr import Expr, as_expr, cast
+from kgraph.graph.expr import Expr, as_expr, cast, typed_ref
+from kgraph.graph.indexing import at_position
 from kgraph.graph.parameters import Access, Parameter
 from kgraph.lang.control import Span
 from kgraph.lang.trace import current
@@ -18,7 +19,8 @@ _MIRRORS = {edges.Split: edges.Join, edges.Tile: edges.Flatten, edges.PassThroug
 class Tensor:
     """A kernel's tensor parameter. Index it with one Span, integer or `:` for each axis.
 
-    Two spans give a tile, one gives a single row, and none a scalar. Elements outside the tensor are masked.
+    Two spans give a tile, one gives a single row, and none a scalar. Tiles of integers gather, and broadcast
+    with each other and with one span. Elements outside the tensor are masked.
     """
 
     def __init__(self, parameter: Parameter) -> None:
@@ -28,42 +30,42 @@ class Tensor:
     def __getitem__(self, key: Any) -> Value:
         return self.load(key)
 
-    def load(self, key: Any, fill: float = 0) -> Value:
-        """`tensor[key]`, where masked elements read as `fill`."""
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.store(key, value)
+
+    def load(self, key: Any, fill: float = 0, mask: Any = True) -> Value:
+        """`tensor[key]`, also masked where `mask` fails. Masked elements read as `fill`."""
         if self._parameter.access is Access.ACCUMULATE:
             raise BuildError(f"{self._parameter.name} only takes atomic_add; declare it lang.InOut to read it")
         user, shape = self._address(key, storing=False)
         result = Value.allocate(shape, self.dtype, f"{self._parameter.name}_{'tile' if shape else 'value'}")
-        masked = cast(as_expr(fill), self.dtype)
-        if shape:
-            current().emit(ops.LoadTiled(fill=masked), user=user, tile=result.stored())
-        else:
-            current().emit(ops.LoadVGPR(fill=masked), user=user, vgpr=result.stored())
+        kind = ops.LoadTiled if shape else ops.LoadVGPR
+        _emit(
+            kind(fill=cast(as_expr(fill), self.dtype), mask=_fitted(mask, shape, "mask").astype("bool").expr),
+            user,
+            result,
+        )
         return result
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def store(self, key: Any, value: Any, mask: Any = True) -> None:
+        """`tensor[key] = value`, where `mask` holds."""
         if self._parameter.access not in (Access.OUT, Access.INOUT):
             raise BuildError(f"to store to {self._parameter.name}, declare it lang.Out or lang.InOut")
-        self._store(key, as_value(value), atomic=False)
+        self._store(key, value, mask, atomic=False)
 
-    def atomic_add(self, key: Any, value: Any) -> None:
+    def atomic_add(self, key: Any, value: Any, mask: Any = True) -> None:
         """Add `value` to `tensor[key]`, safely among workgroups."""
         if self._parameter.access is not Access.ACCUMULATE:
             raise BuildError(f"to add to {self._parameter.name} atomically, declare it lang.Accumulate")
-        self._store(key, as_value(value), atomic=True)
+        self._store(key, value, mask, atomic=True)
 
-    def _store(self, key: Any, value: Value, atomic: bool) -> None:
+    def _store(self, key: Any, value: Any, mask: Any, atomic: bool) -> None:
         user, shape = self._address(key, storing=True)
-        if shape and shape[0] == 1 and value.shape == shape[::-1]:
-            value = value.T  # a column, such as a row reduction's result, goes to a vector
-        if broadcast(shape, value.shape) != shape:
-            raise BuildError(f"cannot store a value of shape {value.shape} to {shape} of {self._parameter.name}")
+        value = _fitted(value, shape, f"value for {self._parameter.name}")
         if (value.shape, value.dtype) != (shape, self.dtype):
             value = Value.computed(cast(value.expr, self.dtype), shape, self.dtype)
-        if shape:
-            current().emit(ops.StoreTiled(atomic=atomic), user=user, tile=value.stored())
-        else:
-            current().emit(ops.StoreVGPR(atomic=atomic), user=user, vgpr=value.stored())
+        kind = ops.StoreTiled if shape else ops.StoreVGPR
+        _emit(kind(atomic=atomic, mask=_fitted(mask, shape, "mask").astype("bool").expr), user, value)
 
     def _indices(self, key: Any) -> list[Span | Value]:
         name, indices = self._parameter.name, key if isinstance(key, tuple) else (key,)
@@ -75,38 +77,56 @@ class Tensor:
                 if index != slice(None) or not isinstance(size, int):
                     raise BuildError(f"`:` takes a whole axis of fixed size; for {name}, use lang.Span(start, size)")
                 index = Span(0, size)
-            checked.append(index if isinstance(index, Span) else Span(index, 1).start)
-        if sum(isinstance(index, Span) for index in checked) > 2:
-            raise BuildError(f"a tile has two axes, so {name} can be indexed with two spans at most")
+            if not isinstance(index, Span) and (index := as_value(index)).dtype.kind != "int":
+                raise BuildError(f"an index of {name} must be a span, an integer scalar or a tile of integers")
+            checked.append(index)
         return checked
 
     def _address(self, key: Any, storing: bool) -> tuple[int, Shape]:
         """User -Split-> SubDimension -Tile-> (MacroTileNumber, MacroTileIndex); a store is the mirror image."""
         indices = self._indices(key)
-        chain = _Chain(storing)
-        coordinates = chain.coordinates
-        user = coordinates.add(dims.User(self._parameter.name))
+        gathered = broadcast(*(index.shape for index in indices if isinstance(index, Value)))
+        spans = [index for index in indices if isinstance(index, Span)]
+        free = [axis for axis in (0, 1) if not gathered or gathered[axis] == 1]
+        if len(spans) > len(free):
+            raise BuildError(f"a tile has two axes, which is too few for these indices of {self._parameter.name}")
+        span_axes = free[len(free) - len(spans) :]
+        lengths = dict(zip(span_axes, (span.size for span in spans), strict=True))
+        shape = tuple(lengths.get(axis, (gathered or (1, 1))[axis]) for axis in (0, 1)) if spans else gathered
+        chain = _Chain(storing, shape)
+        user = chain.coordinates.add(dims.User(self._parameter.name))
         axes = [
-            coordinates.add(dims.SubDimension(axis, size=size, stride=stride))
+            chain.coordinates.add(dims.SubDimension(axis, size=size, stride=stride))
             for axis, (size, stride) in enumerate(zip(self.shape, self._parameter.strides, strict=True))
         ]
         chain.link(edges.Split, user, axes)
-        spans = [(axis, index) for axis, index in zip(axes, indices, strict=True) if isinstance(index, Span)]
         for axis, index in zip(axes, indices, strict=True):
             if isinstance(index, Value):
                 chain.bind(axis, index.expr)
-        shape = (1, *(span.size for _, span in spans))[-2:] if spans else ()
-        places = [coordinates.add(dims.MacroTileIndex(axis, size=size)) for axis, size in enumerate(shape)]
-        for (axis, span), place in zip(spans, places[2 - len(spans) :], strict=True):
-            chain.span(axis, span, place)
-        if places:
-            coordinates.add(edges.Axes(), places, [user])
+            else:
+                chain.span(axis, index, chain.places[span_axes.pop(0)])
+        if shape:
+            chain.coordinates.add(edges.Axes(), chain.places, [user])
         return user, shape
 
 
+def _fitted(value: Any, shape: Shape, what: str) -> Value:
+    value = as_value(value)
+    if shape and shape[0] == 1 and value.shape == shape[::-1]:
+        value = value.T  # a column, such as a row reduction's result, goes with a vector
+    if broadcast(shape, value.shape) != shape:
+        raise BuildError(f"a {what} of shape {value.shape} does not fit an access of shape {shape}")
+    return value
+
+
+def _emit(transfer: ops.Transfer, user: int, value: Value) -> None:
+    current().emit(transfer, user=user, **{"tile" if value.shape else "vgpr": value.stored()})
+
+
 class _Chain:
-    def __init__(self, mirrored: bool) -> None:
+    def __init__(self, mirrored: bool, shape: Shape) -> None:
         self.coordinates, self.mirrored = current().graph.coordinates, mirrored
+        self.places = [self.coordinates.add(dims.MacroTileIndex(axis, size=size)) for axis, size in enumerate(shape)]
 
     def link(self, kind: type[edges.IndexEdge], whole: int, parts: list[int]) -> None:
         if self.mirrored:
@@ -115,12 +135,12 @@ class _Chain:
             self.coordinates.add(kind(), [whole], parts)
 
     def bind(self, dimension: int, index: Expr) -> None:
-        if index.op == "ref":
+        index = index.substitute(at_position([typed_ref(place, "int") for place in self.places]))
+        if index.op == "ref" and not isinstance(self.coordinates[index.data], dims.MacroTile):
             self.link(edges.PassThrough, dimension, [index.data])
             return
-        sources = index.refs
-        formula = index.substitute({tag: edges.operand(number) for number, tag in enumerate(sources)})
-        self.coordinates.add(edges.Lookup(formula), [dimension], sources)
+        formula = index.substitute({tag: edges.operand(number) for number, tag in enumerate(index.refs)})
+        self.coordinates.add(edges.Lookup(formula), [dimension], index.refs)
 
     def span(self, axis: int, span: Span, place: int) -> None:
         start = span.start.expr

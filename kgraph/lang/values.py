@@ -103,7 +103,7 @@ class Value:
 
     def astype(self, dtype: object) -> Value:
         dtype = register_dtype(dtype)
-        return Value.computed(cast(self.expr, dtype), self.shape, dtype)
+        return (Value if self.storage is None else Value.computed)(cast(self.expr, dtype), self.shape, dtype)
 
     @property
     def T(self) -> Value:
@@ -174,7 +174,12 @@ def broadcast(*shapes: Shape) -> Shape:
 
 def elementwise(op: str, *operands: Any) -> Value:
     values = [as_value(operand) for operand in operands]
-    result = formula(apply(op, *(value.expr for value in values)), broadcast(*(value.shape for value in values)))
-    if all(value.storage is None for value in values):
+    return evaluated(apply(op, *(value.expr for value in values)), values)
+
+
+def evaluated(expr: Expr, operands: list[Value]) -> Value:
+    """An expression in `operands`, computed now if any of them could change later."""
+    result = formula(expr, broadcast(*(value.shape for value in operands)))
+    if all(value.storage is None for value in operands):
         return result
     return Value.computed(result.expr, result.shape, result.dtype)

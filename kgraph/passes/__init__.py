@@ -7,6 +7,7 @@ from kgraph.passes.copies import select_bulk_copies, stage_stores
 from kgraph.passes.epilogue import fuse_epilogue
 from kgraph.passes.layouts import assign_layouts, widen_thread_tiles
 from kgraph.passes.matrix import select_matrix_instructions, skip_zeroing
+from kgraph.passes.overlap import overlap_products, take_turns
 from kgraph.passes.pipeline import History, Pipeline, Step
 from kgraph.passes.schedules import prefetch_copies, specialize_warps
 from kgraph.passes.specialization import specialize
@@ -31,6 +32,7 @@ __all__ = [
     "insert_waits",
     "load_fragments",
     "lower_to_threads",
+    "overlap_products",
     "persist",
     "pipeline_copies",
     "prefetch_copies",
@@ -42,6 +44,7 @@ __all__ = [
     "stage_operands",
     "stage_stores",
     "swizzle_shared",
+    "take_turns",
     "widen_thread_tiles",
 ]
 
@@ -66,10 +69,12 @@ def default_pipeline(target: str = DEFAULT_TARGET) -> Pipeline:
             Step(assign_layouts, optimising=False),
             Step(pipeline_copies),
             Step(specialize_warps),
+            Step(overlap_products),
             Step(insert_waits, optimising=False),
             Step(prefetch_copies),
             Step(insert_barriers, optimising=False),
             Step(allocate_shared, optimising=False),
             Step(lower_to_threads, optimising=False),
+            Step(take_turns),
         )
     )

@@ -12,17 +12,17 @@ from kgraph.graph.kernel import KernelGraph
 from kgraph.transforms.cleanup import tidy
 
 Options = ParamSpec("Options")
+Rewrite = Callable[Concatenate[KernelGraph, Options], None]
+Pass = Callable[Concatenate[KernelGraph, Options], KernelGraph]
 
 
-def kernel_pass(
-    rewrite: Callable[Concatenate[KernelGraph, Options], None],
-) -> Callable[Concatenate[KernelGraph, Options], KernelGraph]:
-    """Turn a function that edits a tile-level graph into a pass: it returns a new graph, with invariants checked."""
+def kernel_pass(rewrite: Rewrite[Options], level: ops.Level = ops.Level.TILE) -> Pass[Options]:
+    """Turn a function that edits a graph into a pass: it returns a new graph, with its invariants checked."""
 
     @functools.wraps(rewrite)
     def run(graph: KernelGraph, /, *args: Options.args, **options: Options.kwargs) -> KernelGraph:
-        if graph.kernel.level is ops.Level.THREAD:
-            raise PassError(f"{rewrite.__name__} rewrites tile-level graphs; take one from the stage's history")
+        if graph.kernel.level is not level:
+            raise PassError(f"{rewrite.__name__} rewrites {level}-level graphs; take one from the stage's history")
         result = graph.copy()
         try:
             rewrite(result, *args, **options)
@@ -33,6 +33,10 @@ def kernel_pass(
         return result
 
     return run
+
+
+def thread_level_pass(rewrite: Rewrite[Options]) -> Pass[Options]:
+    return kernel_pass(rewrite, ops.Level.THREAD)
 
 
 def workitem(graph: KernelGraph) -> int:

@@ -21,7 +21,7 @@ from kgraph.transforms.arrangements import add_slots
 from kgraph.transforms.editing import add_op, detach, insert_after, insert_before, prepend, update_op
 
 _MOST_USEFUL_STAGES = 6
-_SPARE_BYTES = 1024  # for barriers and alignment
+SPARE_BYTES = 1024  # for barriers and alignment
 
 
 @kernel_pass
@@ -34,16 +34,11 @@ def pipeline_copies(graph: KernelGraph, stages: int | None = None) -> None:
     """
     flow = Dataflow(graph)
     copies = unsynchronised_copies(flow)
-    looped = [
-        copy
-        for copy in copies
-        if any(isinstance(graph.control[outer], ops.ForLoopOp) for outer in flow.around(copy))
-        and not any(flow.beside(copy, other) not in (None, other) for other in copies)
-    ]
+    looped = innermost_copies(flow)
     if not looped:
         raise NotApplicable("no loop holds a bulk copy")
     stage_bytes = sum(shared_bytes(graph, graph.mapper.need(copy, dims.LDS)) for copy in looped)
-    fitting = 1 + (target_of(graph).shared_bytes - _SPARE_BYTES - shared_memory(graph).total) // stage_bytes
+    fitting = 1 + (target_of(graph).shared_bytes - SPARE_BYTES - shared_memory(graph).total) // stage_bytes
     stages = max(1, min(fitting, _MOST_USEFUL_STAGES)) if stages is None else stages
     check_count("the number of stages", stages, 64)
     add_channels(flow, {copy: stages if copy in looped else 1 for copy in copies})
@@ -52,6 +47,17 @@ def pipeline_copies(graph: KernelGraph, stages: int | None = None) -> None:
 
 def unsynchronised_copies(flow: Dataflow) -> list[int]:
     return [op for op in flow.find(ops.LoadTileDirect2LDS) if flow.graph.mapper.get(op, dims.MBarrier) is None]
+
+
+def innermost_copies(flow: Dataflow) -> list[int]:
+    """Those that are in a loop, and beside no deeper one."""
+    copies = unsynchronised_copies(flow)
+    return [
+        copy
+        for copy in copies
+        if any(isinstance(flow.graph.control[outer], ops.ForLoopOp) for outer in flow.around(copy))
+        and not any(flow.beside(copy, other) not in (None, other) for other in copies)
+    ]
 
 
 def add_channels(flow: Dataflow, stages: dict[int, int]) -> None:

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from kgraph.analysis.assumptions import Assumptions
 from kgraph.analysis.dataflow import Dataflow
-from kgraph.analysis.shared import byte_addresses
+from kgraph.analysis.shared import byte_addresses, shared_bytes, shared_memory
 from kgraph.dtypes import DType
 from kgraph.errors import NotApplicable
 from kgraph.graph import dims, edges, ops
 from kgraph.graph.descriptors import SWIZZLE_SPANS, TensorMap, swizzled
-from kgraph.graph.expr import ZERO, Expr, ref
+from kgraph.graph.expr import TRUE, ZERO, Expr, ref
 from kgraph.graph.indexing import Indexer, positions
 from kgraph.graph.kernel import KernelGraph
 from kgraph.graph.parameters import Access
 from kgraph.passes.base import kernel_pass
+from kgraph.passes.channels import SPARE_BYTES, innermost_copies
 from kgraph.targets import target_of
 from kgraph.transforms import remove_op
 from kgraph.transforms.arrangements import add_buffer, add_slots, swizzle_buffer
@@ -92,6 +94,12 @@ def _box_arrangement(indexer: Indexer, buffer: int, along: int) -> tuple[int, in
     raise NotApplicable(f"the copy engine cannot make the layout of {indexer.graph.coordinates.describe(buffer)}")
 
 
+def _check_unmasked(indexer: Indexer, op: int) -> None:
+    if indexer.graph.control[op].mask is not TRUE or indexer.tile_operands(op):
+        name = indexer.graph.coordinates[indexer.graph.mapper.need(op, dims.User)].name
+        raise NotApplicable(f"an access to {name} has a mask, or gathers")
+
+
 def _align(graph: KernelGraph, buffer: int) -> None:
     update_dimension(graph, buffer, alignment=max(graph.coordinates[buffer].alignment, _BOX_ALIGNMENT))
 
@@ -117,6 +125,7 @@ def select_bulk_copies(graph: KernelGraph) -> None:
             used_here = all(flow.beside(store, op) and flow.rank[op] > flow.rank[store] for op in flow.readers[buffer])
             if flow.writers[buffer] != [store] or not used_here or not flow.can_move(load, store):
                 raise NotApplicable(f"{graph.coordinates.describe(buffer)} is not simply filled and then used")
+            _check_unmasked(indexer, load)
             _tensor_mapping(indexer, user, buffer)
         except NotApplicable as refusal:
             refusals.append(str(refusal))
@@ -140,9 +149,12 @@ def stage_stores(graph: KernelGraph) -> None:
         raise NotApplicable("no result comes from a matrix unit")
     flow, refusals = Dataflow(graph), []
     stores = flow.find(ops.StoreTiled)
+    filled = [graph.mapper.need(op, dims.LDS) for op in innermost_copies(flow)]
+    room = target_of(graph).shared_bytes - SPARE_BYTES - shared_memory(graph).total
+    room -= sum(shared_bytes(graph, buffer) for buffer in filled)  # a second stage is worth more
     for store in stores:
         try:
-            _stage_store(flow, store)
+            room -= _stage_store(flow, store, room)
         except NotApplicable as refusal:
             refusals.append(str(refusal))
     if len(refusals) == len(stores):
@@ -150,24 +162,24 @@ def stage_stores(graph: KernelGraph) -> None:
     append(graph, graph.root, [add_op(graph, ops.Wait(ops.Queue.STORE))])
 
 
-def _stage_store(flow: Dataflow, store: int) -> None:
-    graph = flow.graph
+def _stage_store(flow: Dataflow, store: int, room: int) -> int:
+    """Gives the bytes of shared memory that it took."""
+    graph, indexer = flow.graph, Indexer(flow.graph)
     user, tile = (graph.mapper.need(store, role) for role in (dims.User, dims.MacroTile))
-    parameter, shape = graph.parameter_of(user), graph.shape(tile)
-    if (
-        flow.writers[flow.storage(user)] != [store]
-        or parameter.access is not Access.OUT
-        or flow.readers[flow.storage(user)]
-    ):
+    parameter, shape, tensor = graph.parameter_of(user), graph.shape(tile), flow.storage(user)
+    _check_unmasked(indexer, store)
+    if flow.writers[tensor] != [store] or flow.readers[tensor]:
         raise NotApplicable(f"{parameter.name} is accessed in other places too")
-    along = Indexer(graph).contiguous_axis(user)
+    along = indexer.contiguous_axis(user)
     if along is None or min(shape) == 1:
         raise NotApplicable(f"the tile of {parameter.name} has no contiguous rows")
+    slots = 2 if getattr(graph.control[flow.parent[store]], "unroll", False) else 1
+    if (size := slots * math.prod(shape) * parameter.dtype.bytes) > room:
+        raise NotApplicable(f"shared memory has no room for a tile of {parameter.name}")
     buffer = add_buffer(graph, f"{parameter.name}_shared", shape, parameter.dtype, along)
     swizzle_buffer(graph, buffer, along)
-    _tensor_mapping(Indexer(graph), user, buffer, storing=True)
+    _tensor_mapping(indexer, user, buffer, storing=True)
     _align(graph, buffer)
-    slots = 2 if getattr(graph.control[flow.parent[store]], "unroll", False) else 1
     sequence = [add_op(graph, ops.Wait(ops.Queue.STORE, slots - 1))]
     if slots > 1:
         slot = graph.coordinates.add(dims.VGPR(DType.I32, size=slots, name=f"{parameter.name}_slot"))
@@ -175,8 +187,9 @@ def _stage_store(flow: Dataflow, store: int) -> None:
         prepend(graph, graph.root, [add_op(graph, ops.Assign(ZERO), dest=slot)])
         sequence.append(add_op(graph, ops.Assign((ref(slot) + 1) % slots), dest=slot))
     sequence.append(add_op(graph, ops.StoreLDSTile(), tile=tile, lds=buffer))
-    sequence.append(add_op(graph, ops.StoreTileFromLDS(), lds=buffer, user=user))
+    sequence.append(add_op(graph, ops.StoreTileFromLDS(atomic=graph.control[store].atomic), lds=buffer, user=user))
     replace_op(graph, store, [*sequence, add_op(graph, ops.Commit(ops.Queue.STORE))])
+    return size
 
 
 def lower_copy(graph: KernelGraph, copy: int) -> None:

@@ -10,6 +10,7 @@ from kgraph.errors import NotApplicable
 from kgraph.graph import dims, edges, ops
 from kgraph.graph.descriptors import SWIZZLE_SPANS
 from kgraph.graph.expr import ZERO, position, ref
+from kgraph.graph.indexing import Indexer
 from kgraph.graph.kernel import KernelGraph
 from kgraph.passes.base import kernel_pass
 from kgraph.transforms import replace_tile
@@ -29,7 +30,7 @@ def fuse_epilogue(graph: KernelGraph) -> None:
     for store in graph.control.find(ops.StoreTiled) if graph.control.find(ops.TensorContraction) else ():
         tile = graph.coordinates[graph.mapper.need(store, dims.MacroTile)]
         columns = math.gcd(tile.sizes[1], SWIZZLE_SPANS[0] // tile.dtype.bytes)
-        if tile.sizes[0] > 1 and _NARROWEST <= columns < tile.sizes[1]:
+        if tile.sizes[0] > 1 and _NARROWEST <= columns < tile.sizes[1] and not _gathers(graph, store):
             flow = Dataflow(graph)
             group = _feeding_only(flow, store, tile.sizes[1])
             loads = set(group) & set(flow.find(ops.LoadTiled))
@@ -46,6 +47,10 @@ def _tiles(graph: KernelGraph, tags: frozenset[int], width: int) -> list[int]:
     return [t for t in sorted(tags) if isinstance(graph.coordinates[t], dims.MacroTile) and graph.shape(t)[1] == width]
 
 
+def _gathers(graph: KernelGraph, op: int) -> bool:
+    return isinstance(graph.control[op], ops.Transfer) and bool(Indexer(graph).tile_operands(op))
+
+
 def _feeding_only(flow: Dataflow, store: int, width: int) -> list[int]:
     graph, section, group = flow.graph, flow.siblings[store], [store]
     for op in reversed(section[: section.index(store)]):
@@ -53,6 +58,7 @@ def _feeding_only(flow: Dataflow, store: int, width: int) -> list[int]:
         if (
             isinstance(graph.control[op], ops.Assign | ops.LoadTiled)
             and written
+            and not _gathers(graph, op)
             and flow.definition(written[0]) == op
             and set() < set(flow.readers[written[0]]) <= set(group)
             and not flow.effects[op].reads & flow.effects[store].writes

@@ -9,7 +9,8 @@ from kgraph.analysis.dataflow import Dataflow
 from kgraph.dtypes import DType
 from kgraph.errors import NotApplicable
 from kgraph.graph import dims, edges, ops
-from kgraph.graph.expr import ZERO, Expr
+from kgraph.graph.effects import chain, own_tile
+from kgraph.graph.expr import ZERO, Expr, ref
 from kgraph.graph.indexing import Indexer
 from kgraph.graph.kernel import KernelGraph
 from kgraph.passes.base import check_count, compute_threads, kernel_pass, workitem
@@ -19,7 +20,7 @@ from kgraph.targets import target_of
 from kgraph.targets.lanemap import LaneMap, register, thread
 from kgraph.transforms import remove_op, widen_thread_tile
 from kgraph.transforms.arrangements import add_buffer, add_layout, swizzle_buffer
-from kgraph.transforms.editing import add_op, insert_after, insert_before, redirect, update_dimension
+from kgraph.transforms.editing import add_op, insert_after, insert_before, update_dimension
 
 _OUTERMOST = 1 << 30  # a register stride above all others
 
@@ -95,8 +96,10 @@ class _Layouts:
     def __init__(self, graph: KernelGraph) -> None:
         self.graph, self.flow, self.target = graph, Dataflow(graph), target_of(graph)
         self.threads = compute_threads(graph)
-        self.operations = self.flow.find((ops.Assign, ops.Transpose, ops.Slice, ops.Reduce, ops.TensorContraction))
-        self.operations = [op for op in self.operations if graph.shape(graph.mapper.need(op, "dest"))]
+        self.indexer = Indexer(graph)
+        arithmetic = self.flow.find((ops.Assign, ops.Transpose, ops.Slice, ops.Reduce, ops.TensorContraction))
+        gathers = [op for op in self.flow.find((ops.LoadTiled, ops.StoreTiled)) if self.indexer.tile_operands(op)]
+        self.operations = [op for op in arithmetic + gathers if graph.shape(own_tile(graph, op))]
         self.maps: dict[int, LaneMap] = {}
 
     def choose(self) -> None:
@@ -136,22 +139,20 @@ class _Layouts:
         while count < len(self.maps):
             count = len(self.maps)
             for op in self.operations:
-                dest = self.graph.mapper.need(op, "dest")
+                dest = own_tile(self.graph, op)
                 if dest not in self.maps and (lane_map := self._result_map(op)):
                     self.maps[dest] = lane_map
                 if dest in self.maps:
                     for operand, lane_map in self._operand_maps(op).values():
                         self.maps.setdefault(operand, lane_map)
 
-    def _operands(self, op: int) -> list[int]:
-        return [tile for tile in self.graph.control[op].expression.refs if self.graph.shape(tile)]
-
     def _result_map(self, op: int) -> LaneMap | None:
         """The layout in which an operation's result falls out of its operands."""
         graph, payload = self.graph, self.graph.control[op]
-        shape = graph.shape(graph.mapper.need(op, "dest"))
-        if isinstance(payload, ops.Assign):
-            return next((self.maps[t] for t in self._operands(op) if t in self.maps and graph.shape(t) == shape), None)
+        shape = graph.shape(own_tile(graph, op))
+        if isinstance(payload, ops.Assign | ops.Transfer):
+            alike = (tile for tile in self.indexer.tile_operands(op) if graph.shape(tile) == shape)
+            return next((self.maps[tile] for tile in alike if tile in self.maps), None)
         if isinstance(payload, ops.TensorContraction):
             return self._accumulator(op) if payload.instruction else None
         source = self.maps.get(graph.mapper.need(op, "source"))
@@ -162,9 +163,9 @@ class _Layouts:
     def _operand_maps(self, op: int) -> dict[str | int, tuple[int, LaneMap]]:
         """Each operand, by role or tag, with the layout that the layout of the result asks of it."""
         graph, payload = self.graph, self.graph.control[op]
-        result = self.maps[graph.mapper.need(op, "dest")]
-        if isinstance(payload, ops.Assign):
-            return {tile: (tile, result.broadcast_from(graph.shape(tile))) for tile in self._operands(op)}
+        result = self.maps[own_tile(graph, op)]
+        if isinstance(payload, ops.Assign | ops.Transfer):
+            return {tile: (tile, result.broadcast_from(graph.shape(tile))) for tile in self.indexer.tile_operands(op)}
         if isinstance(payload, ops.Transpose):
             return {"source": (graph.mapper.need(op, "source"), result.transposed())}
         wanted: dict[str | int, tuple[int, LaneMap]] = {}
@@ -191,7 +192,7 @@ class _Layouts:
                 if isinstance(role, str):
                     graph.mapper.connect(op, converted, role)
                 else:
-                    redirect(graph, op, {tile: converted}, reads_only=True)
+                    self._read_instead(op, tile, converted)
         if isinstance(payload, ops.Reduce):
             self._reduce_within_waves(op)
         if isinstance(payload, ops.Slice | ops.Reduce):
@@ -203,6 +204,14 @@ class _Layouts:
             elif natural != self.maps[dest]:
                 graph.mapper.connect(op, result := self._like(dest, natural), "dest")
                 insert_after(graph, op, self._conversion(result, dest))
+
+    def _read_instead(self, op: int, tile: int, converted: int) -> None:
+        graph, coordinates = self.graph, self.graph.coordinates
+        graph.control[op] = graph.control[op].rewritten(lambda expr: expr.substitute({tile: ref(converted)}))
+        own = chain(graph, user)[0] if (user := graph.mapper.get(op, dims.User)) else set()
+        for edge in coordinates.incoming(tile, edges.Lookup):
+            if coordinates.inputs(edge)[0] in own:
+                coordinates.relink(edge, outputs=[converted if t == tile else t for t in coordinates.outputs(edge)])
 
     def _reduce_within_waves(self, op: int) -> None:
         """Where the axis crosses wavefronts, reduce in each, share the partial results, and reduce those."""

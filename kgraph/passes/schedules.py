@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from kgraph.analysis.dataflow import Dataflow
-from kgraph.errors import NotApplicable
+from kgraph.errors import NotApplicable, PassError
 from kgraph.graph import dims, ops
 from kgraph.graph.expr import Expr, minimum, ref
 from kgraph.graph.kernel import KernelGraph
@@ -15,7 +15,6 @@ from kgraph.transforms import clone_for_loop, for_loop_coords
 from kgraph.transforms.editing import add_op, append, copy_op, copy_tree, detach, insert_before, update_op
 from kgraph.transforms.loops import loop_range
 
-_PRODUCER_REGISTERS = 40
 _REGISTER_STEP = 8
 
 
@@ -34,7 +33,7 @@ def _inputs(flow: Dataflow, step: int) -> frozenset[int]:
 
 
 @kernel_pass
-def specialize_warps(graph: KernelGraph) -> None:
+def specialize_warps(graph: KernelGraph, producer_registers: int = 40) -> None:
     """Move the pipelined copies to a producer role, which repeats the loops and scalars that they need.
 
     for k: fill; use   becomes   Parallel(consumer: for k: use | producer: for k: fill)
@@ -43,6 +42,8 @@ def specialize_warps(graph: KernelGraph) -> None:
     fills, group = _fills(flow), target.role_threads
     if group is None or threads % group or threads + group > target.max_threads:
         raise NotApplicable(f"{target.name} cannot add a role to {threads} threads")
+    if producer_registers not in range(24, 129, _REGISTER_STEP):
+        raise PassError(f"producer_registers must be a multiple of 8 from 24 to 128, not {producer_registers!r}")
     needed = _needed_by(flow, fills)
 
     def producer_copy(op: int) -> int:
@@ -60,11 +61,11 @@ def specialize_warps(graph: KernelGraph) -> None:
     producer = [producer_copy(op) for op in program if op in needed]
     consumer = [detach(graph, op) for op in program if op not in fills]
     at_launch = target.registers // (threads + group) // _REGISTER_STEP * _REGISTER_STEP
-    share = (at_launch * (threads + group) - _PRODUCER_REGISTERS * group) // threads // _REGISTER_STEP * _REGISTER_STEP
+    share = (at_launch * (threads + group) - producer_registers * group) // threads // _REGISTER_STEP * _REGISTER_STEP
     trade = share <= target.registers_per_thread
     roles = [
         add_op(graph, ops.Role("consumer", 0, threads, share if trade else None), consumer),
-        add_op(graph, ops.Role("producer", threads, group, _PRODUCER_REGISTERS if trade else None), producer),
+        add_op(graph, ops.Role("producer", threads, group, producer_registers if trade else None), producer),
     ]
     append(graph, graph.root, [add_op(graph, ops.Parallel(), roles)])
     graph.update_kernel(threads=threads + group)

@@ -8,17 +8,13 @@ from dataclasses import replace
 import sympy
 
 from kgraph.graph import dims
-from kgraph.graph.evaluate import evaluate
-from kgraph.graph.expr import as_expr
-from kgraph.graph.indexing import stride_symbols, symbols_of
+from kgraph.graph.indexing import stride_symbols
 from kgraph.graph.kernel import KernelGraph
-from kgraph.graph.parameters import Parameter, Storage, dense_strides
+from kgraph.graph.parameters import Storage
 from kgraph.graph.sizes import Size
 from kgraph.passes.base import kernel_pass
 from kgraph.targets import DEFAULT_TARGET, get_target
 from kgraph.transforms.editing import update_dimension
-
-_ROUND_SIZE = 1024
 
 
 @kernel_pass
@@ -28,7 +24,7 @@ def specialize(graph: KernelGraph, target: str = DEFAULT_TARGET, storage: Mappin
     A tensor that `storage` leaves out is taken to be row-major, with round sizes.
     """
     free = stride_symbols(graph.kernel)
-    known = {p.name: (storage or {}).get(p.name) or _usual_storage(p, free) for p in graph.kernel.parameters}
+    known = {p.name: (storage or {}).get(p.name) or p.usual_storage({}, free) for p in graph.kernel.parameters}
     units = {
         p.strides[axis]: 1
         for p in graph.kernel.parameters
@@ -44,13 +40,3 @@ def specialize(graph: KernelGraph, target: str = DEFAULT_TARGET, storage: Mappin
         replace(p, storage=known[p.name], strides=tuple(map(fixed, p.strides))) for p in graph.kernel.parameters
     ]
     graph.update_kernel(parameters=parameters, target=target, wave_size=get_target(target).wave_size)
-
-
-def _usual_storage(parameter: Parameter, free_strides: set[str]) -> Storage:
-    round_sizes = dict.fromkeys(symbols_of(*parameter.shape, *parameter.strides), _ROUND_SIZE)
-    shape = [evaluate(as_expr(size), round_sizes) for size in parameter.shape]
-    strides = [
-        dense if str(stride) in free_strides else evaluate(as_expr(stride), round_sizes)
-        for stride, dense in zip(parameter.strides, dense_strides(shape), strict=True)
-    ]
-    return Storage.of(shape, strides, parameter.dtype)

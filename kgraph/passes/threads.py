@@ -9,10 +9,11 @@ import numpy as np
 
 from kgraph.analysis.assumptions import Assumptions
 from kgraph.analysis.dataflow import Dataflow
+from kgraph.analysis.registers import RegisterMaps
 from kgraph.analysis.shared import check_shared_limit, shared_memory
 from kgraph.errors import GraphError, LimitError, NotApplicable
 from kgraph.graph import dims, ops
-from kgraph.graph.expr import ref, symbol
+from kgraph.graph.expr import FALSE, ref, symbol
 from kgraph.graph.indexing import ELEMENT, LANE, Address, Indexer, at_position
 from kgraph.graph.kernel import KernelGraph
 from kgraph.graph.layouts import TileLayout
@@ -70,7 +71,8 @@ def _check_registers(flow: Dataflow, indexer: Indexer) -> None:
     words = {t: -(-TileLayout(indexer, t).registers * max(graph.coordinates[t].dtype.bytes, 2) // 4) for t in tiles}
     roles = [graph.control[role].registers or 0 for role in flow.find(ops.Role)]
     limit = min(target.registers_per_thread, max([target.registers // (graph.kernel.threads or 1), *roles]))
-    totals = [(flow.parent[op], graph.mapper.need(op, "dest")) for op in flow.find(ops.TensorContraction)]
+    sums = [op for op in flow.find(ops.TensorContraction) if graph.control[op].accumulate is not FALSE]
+    totals = [(flow.parent[op], graph.mapper.need(op, "dest")) for op in sums]
     together = [{tile for parent, tile in totals if parent == block} for block, _ in totals] + [{t} for t in tiles]
     largest = max(together, key=lambda group: sum(map(words.__getitem__, group)), default=set())
     needed = sum(map(words.__getitem__, largest)) + _REGISTERS_FOR_ADDRESSES
@@ -88,10 +90,12 @@ def _widen_access(indexer: Indexer, op: int) -> None:
     memory, tile = (graph.mapper.need(op, role) for role in (payload.memory, dims.MacroTile))
     owner: Any = graph.parameter_of(memory) if payload.memory is dims.User else graph.coordinates[memory]
     alignment = owner.storage.alignment if payload.memory is dims.User else owner.alignment
-    if owner.dtype is not graph.coordinates[tile].dtype or getattr(payload, "atomic", False):
+    if owner.dtype is not graph.coordinates[tile].dtype or getattr(payload, "atomic", False) or owner.dtype.bits < 16:
         return
     layout, target, assumptions = TileLayout(indexer, tile), target_of(graph), Assumptions(graph.kernel)
     address = indexer.transfer_address(op).substitute(at_position(layout.position))
+
+    index_registers = RegisterMaps(indexer).operands(op).values()
 
     def in_runs(elements: int, lanes: int = 1) -> bool:
         """Whether runs of this many registers, in this many neighbouring lanes, lie side by side, aligned."""
@@ -103,6 +107,9 @@ def _widen_access(indexer: Indexer, op: int) -> None:
             symbol("%within", lo=0, hi=elements - 1),
         )
         team, member = symbol(LANE, lo=0, hi=indexer.wave_size // lanes - 1), symbol("%member", lo=0, hi=lanes - 1)
+        starts, others = {ELEMENT: run * elements}, {ELEMENT: run * elements + within}
+        if any(number.substitute(starts) is not number.substitute(others) for number in index_registers):
+            return False
         first = address.substitute({ELEMENT: run * elements, LANE: team * lanes})
         each = address.substitute({ELEMENT: run * elements + within, LANE: team * lanes + member * (lanes > 1)})
         first, each = (Address(*map(assumptions.applied_to, place)) for place in (first, each))

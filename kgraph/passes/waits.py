@@ -49,8 +49,9 @@ class _Section:
             if op in self.releases and self._blocking(op):
                 self.held.append(detach(graph, op))
                 continue
-            branches = graph.control.sections(op) and not isinstance(graph.control[op], ops.Block)
-            if count := len(self.pending) if branches else self._blocking(op):
+            inside = graph.control.inside(op)
+            holds_more = isinstance(graph.control[op], ops.ForLoopOp) or any(inner in self.products for inner in inside)
+            if count := len(self.pending) if holds_more else self._blocking(op):
                 insert_before(graph, op, self._wait_for(count))
             last = self._issue(op) if op in self.products else op
         loop = self.flow.parent[self.section[0]]

@@ -1,3 +1,1 @@
 """Problems, the choice of kernels for them, and the plans that run those kernels."""
-
-__all__: list[str] = []

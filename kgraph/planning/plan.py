@@ -2,78 +2,93 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property, lru_cache
 from typing import Any
 
-import numpy as np
+import sympy
 
-from kgraph.analysis.binding import Sizes, bind_sizes, check_dtype, checked_scalar, match_arguments, shape_of
+from kgraph.analysis.binding import Sizes, checked_scalar, match_arguments
 from kgraph.analysis.shared import shared_memory
 from kgraph.graph import dims, ops
 from kgraph.graph.indexing import symbols_of
 from kgraph.graph.kernel import KernelGraph
-from kgraph.graph.parameters import Access
+from kgraph.graph.parameters import Parameter
+from kgraph.planning.execution import Execution, Interface
 from kgraph.planning.stage import Stage
-from kgraph.runtime.arrays import Form, common_device, describe, library_of
-from kgraph.runtime.calls import Call
+from kgraph.planning.workspace import lay_out
+from kgraph.runtime.arrays import Form, describe
 from kgraph.transforms.editing import add_op, append
 
 _REMEMBERED_CALLS = 1024
 
 
 class Plan:
-    """Call it with the kernel's arguments, in order or by name. Outputs that are left out are allocated.
+    """Call it with its arguments, in order or by name. Outputs and `workspace` are allocated if left out.
 
     NumPy arrays run in the simulator, and GPU arrays on their GPU. Gives the output, or a tuple of them.
     """
 
+    is_valid = True
+
     def __init__(
         self,
-        stage: Stage,
+        signature: ops.Kernel,
+        steps: Sequence[ops.Launch | str],
+        *,
+        buffers: Sequence[Parameter] = (),
         reasons: Sequence[str] = (),
         sizes: Sizes | None = None,
         defaults: Mapping[str, Any] | None = None,
         may_alias: Collection[str] = (),
+        broadcast: Collection[str] = (),
     ) -> None:
-        self._reasons, self._sizes, self._defaults, self._may_alias = reasons, sizes or {}, defaults or {}, may_alias
-        self._signature = ops.Kernel(stage.graph.kernel.name, stage.history[0].kernel.parameters)
-        self.graph = KernelGraph()
-        launch = add_op(self.graph, ops.Launch(stage))
-        append(self.graph, self.graph.control.add(self._signature), [launch])
-        for number, parameter in enumerate(self._signature.parameters):
-            if parameter.is_tensor:
-                tensor = self.graph.coordinates.add(dims.User(parameter.name, size=math.prod(parameter.shape)))
-                self.graph.mapper.connect(launch, tensor, dims.User, number)
-        sizing = [stage.graph.coordinates[axis].size for axis in stage.graph.launch_axes()]
-        sizing += [size for parameter in self._signature.parameters for size in parameter.shape]
-        self._sizing_scalars = symbols_of(*sizing) & {parameter.name for parameter in self._signature.parameters}
+        """A step is a launch, or the name of a tensor to clear. `sizes` gives the kernels' symbols their values."""
+        self._interface = Interface(signature, tuple(buffers), sizes or {}, may_alias, broadcast)
+        self._reasons, self._defaults = reasons, defaults or {}
+        self.graph = _control_graph(self._interface, steps)
         self._prepared = lru_cache(_REMEMBERED_CALLS)(self._prepare)
-        self._launch_list = lru_cache(1)(lambda edits: self.stages)
+        self._launched = lru_cache(1)(lambda edits: self._launches())
+
+    @classmethod
+    def _of(cls, stage: Stage, **settings: Any) -> Plan:
+        return cls(ops.Kernel(stage.name, stage.parameters), [ops.Launch(stage)], **settings)
+
+    def _launches(self) -> list[ops.Launch]:
+        payloads = (self.graph.control[op] for op in self.graph.control.walk(self.graph.root))
+        return [payload for payload in payloads if isinstance(payload, ops.Launch)]
 
     @property
     def stages(self) -> list[Stage]:
         """The kernels, in the order in which they are launched."""
-        control = self.graph.control
-        return [control[op].stage for op in control.walk(self.graph.root) if isinstance(control[op], ops.Launch)]
+        return [launch.stage for launch in self._launches() if not launch.implicit]
 
     def __repr__(self) -> str:
-        return f"<Plan: {', '.join(stage.graph.kernel.name for stage in self.stages)}>"
+        return f"<Plan: {', '.join(stage.name for stage in self.stages) or 'empty'}>"
 
     def explain(self) -> str:
         """What was chosen and why; and for each stage, the passes that applied and why the others did not."""
         lines = list(self._reasons)
         for number, stage in enumerate(self.stages):
-            kernel, history = stage.graph.kernel, stage.history
-            shared = shared_memory(stage.graph).total / 1024
-            lines.append(f"stage {number}: {kernel.name}, {kernel.threads} threads, {shared:.0f} KiB of shared memory")
-            lines.append(f"  passes: {', '.join(history.names[1:]) or 'none'}")
-            lines += [f"  no {name}: {reason}" for name, reason in history.skipped.items()]
+            threads, shared = stage.graph.kernel.threads, shared_memory(stage.graph).total / 1024
+            lines.append(f"stage {number}: {stage.name}, {threads} threads, {shared:.0f} KiB of shared memory")
+            lines.append(f"  passes: {', '.join(stage.history.names[1:]) or 'none'}")
+            lines += [f"  no {name}: {reason}" for name, reason in stage.history.skipped.items()]
         return "\n".join(lines)
 
-    def __call__(self, /, *args: Any, sizes: Sizes | None = None, **keywords: Any) -> Any:
-        signature, stages = self._signature, self._launch_list(self.graph.edits)
+    def __call__(self, /, *args: Any, sizes: Sizes | None = None, workspace: Any = None, **keywords: Any) -> Any:
+        return self._run(args, keywords, sizes, workspace)
+
+    def _run(
+        self,
+        args: Sequence[Any],
+        keywords: Mapping[str, Any],
+        sizes: Sizes | None,
+        workspace: Any,
+        check: Callable[[dict[str, Any], dict[str, Any]], None] | None = None,
+    ) -> Any:
+        """`check` sees the arguments and the symbols' values before anything is written."""
+        signature = self._interface.signature
         given = match_arguments(signature, args, keywords, self._defaults)
         raw: dict[str, Any] = {}
         forms: dict[str, Form] = {}
@@ -82,45 +97,64 @@ class Plan:
                 raw[parameter.name] = given[parameter.name] = checked_scalar(parameter, given[parameter.name])
             elif parameter.name in given:
                 forms[parameter.name], raw[parameter.name] = describe(given[parameter.name])
-        known = {**self._sizes, **(sizes or {}), **{name: raw[name] for name in self._sizing_scalars}}
-        edits = (self.graph.edits, *(stage.graph.edits for stage in stages))
-        calls, missing = self._prepared(tuple(forms.items()), tuple(known.items()), edits)
-        like = given[next(iter(forms))] if forms else np.empty(0)
-        for name, form in missing.items():
-            given[name] = library_of(like).empty(like, form.shape, form.dtype)
-            raw[name] = describe(given[name])[1]
-            if signature.parameter(name).access is Access.ACCUMULATE:
-                given[name][...] = 0
-        for names, call in calls:
-            call([given[name] for name in names], tuple(raw[name] for name in names))
+        known = {**(sizes or {}), **{name: raw[name] for name in self._sizing_scalars}}
+        edits = (self.graph.edits, *(launch.stage._edits for launch in self._launched(self.graph.edits)))
+        execution = self._prepared(tuple(forms.items()), tuple(known.items()), edits)
+        if check:
+            check(given, execution.values)
+        execution.run(given, raw, workspace)
         outputs = tuple(given[parameter.name] for parameter in signature.parameters if parameter.is_written)
         return outputs[0] if len(outputs) == 1 else outputs
 
+    @cached_property
+    def _sizing_scalars(self) -> set[str]:
+        """The scalars on which a shape or a grid depends."""
+        parameters = self._interface.signature.parameters
+        graphs = [launch.stage.graph for launch in self._launches() if launch.stage._is_lowered]
+        sizes = [graph.coordinates[axis].size for graph in graphs for axis in graph.launch_axes()]
+        return symbols_of(*sizes, *(size for p in parameters for size in p.shape)) & {p.name for p in parameters}
+
     def _prepare(
-        self, described: tuple[tuple[str, Form], ...], sizes: tuple[tuple[Any, int], ...], edits: object
-    ) -> tuple[list[tuple[list[str], Call]], dict[str, Form]]:
-        """Each launch with the names of its arguments, and the forms of the outputs to allocate."""
-        signature, forms = self._signature, dict(described)
-        device = common_device(forms)
-        for name, form in forms.items():
-            check_dtype(signature.parameter(name), form.dtype)
-        values = bind_sizes(signature, {name: form.shape for name, form in forms.items()}, dict(sizes))
-        absent = [p for p in signature.parameters if p.is_tensor and p.name not in forms]
-        missing = {p.name: Form.dense(device, p.dtype, shape_of(p, values)) for p in absent}
-        forms |= missing
-        calls = []
-        for stage in self.stages:
-            parameters = stage.graph.kernel.parameters
-            own = {parameter.name: forms[parameter.name] for parameter in parameters if parameter.is_tensor}
-            calls.append(([parameter.name for parameter in parameters], stage._call(own, values, self._may_alias)))
-        return calls, missing
+        self, forms: tuple[tuple[str, Form], ...], sizes: tuple[tuple[Any, int], ...], edits: object
+    ) -> Execution:
+        return Execution(self._interface, self.graph, dict(forms), dict(sizes))
+
+
+def _control_graph(interface: Interface, steps: Sequence[ops.Launch | str]) -> KernelGraph:
+    graph = KernelGraph()
+
+    def elements(parameter: Parameter) -> Any:
+        count = sympy.Mul(*parameter.shape)
+        return count.xreplace({s: interface.sizes[s.name] for s in count.free_symbols if s.name in interface.sizes})
+
+    offsets, _ = lay_out({buffer.name: elements(buffer) * buffer.dtype.bytes for buffer in interface.buffers})
+    tensors = {
+        p.name: graph.coordinates.add(dims.User(p.name, size=elements(p), offset=offsets.get(p.name)))
+        for p in (*interface.signature.parameters, *interface.buffers)
+        if p.is_tensor
+    }
+
+    def operation(step: ops.Launch | str) -> int:
+        if isinstance(step, str):
+            return add_op(graph, ops.Fill(), writes=tensors[step])
+        launch = add_op(graph, step)
+        for role, used in (
+            ("reads", [p for p in step.stage.parameters if p.is_read]),
+            ("writes", [p for p in step.stage.parameters if p.is_written]),
+        ):
+            for number, parameter in enumerate(used):
+                graph.mapper.connect(launch, tensors[parameter.name], role, number)
+        return launch
+
+    append(graph, graph.control.add(interface.signature), [operation(step) for step in steps])
+    return graph
 
 
 class CompiledKernel(Plan):
     """A plan of one kernel, already compiled."""
 
     def __init__(self, stage: Stage) -> None:
-        super().__init__(stage)
+        super().__init__(ops.Kernel(stage.name, stage.parameters), [ops.Launch(stage)])
         binary = stage._built().binary
         self.binary: bytes = binary.code
         self.registers: int = binary.registers

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import cached_property
+from typing import Any
 
 from kgraph.analysis.binding import Sizes
 from kgraph.graph import ops
 from kgraph.graph.kernel import KernelGraph
-from kgraph.graph.parameters import Storage
+from kgraph.graph.parameters import Parameter, Storage
 from kgraph.passes import History, Pipeline
 from kgraph.runtime.arrays import Form
 from kgraph.runtime.calls import Call, unmet_assumption
@@ -15,23 +17,57 @@ from kgraph.runtime.launch import Executable
 
 
 class Stage:
-    """`graph` is the thread-level graph that runs, edits included; `history` is the graph after each pass."""
+    """`graph` is the thread-level graph that runs, edits included; `history` is the graph after each pass.
 
-    def __init__(self, program: KernelGraph, pipeline: Pipeline, storage: Mapping[str, Storage] | None = None) -> None:
-        self._pipeline = pipeline if program.kernel.level is ops.Level.TILE else Pipeline(())
-        self._adapts = any(step.name == "specialize" for step in self._pipeline)
-        if storage and self._adapts:
-            self._pipeline = self._pipeline.with_options("specialize", storage=storage)
-        self.history: History = self._pipeline.run(program)
-        self.graph: KernelGraph = self.history[-1]
+    A program given as a function, with its `parameters`, is built and lowered only when it is first needed.
+    """
+
+    def __init__(
+        self,
+        program: KernelGraph | Callable[[], KernelGraph],
+        pipeline: Pipeline,
+        storage: Mapping[str, Storage] | None = None,
+        parameters: tuple[Parameter, ...] = (),
+    ) -> None:
+        self._program, self._pipeline, self._storage = program, pipeline, storage
         self._executable: Executable | None = None
         self._variants: dict[tuple[Storage, ...], Stage] = {}
+        self.name, self.parameters = "kernel", parameters
+        self.family: Any = None  # in attention's plans: the family, and the kernel that was selected
+        self.kernel: Any = None
+        if isinstance(program, KernelGraph):
+            self.name, self.parameters = program.kernel.name, self.history[0].kernel.parameters
 
     def __repr__(self) -> str:
-        return f"<Stage {self.graph.kernel.name}: {len(self.history) - 1} passes>"
+        return f"<Stage {self.name}>"
+
+    @cached_property
+    def history(self) -> History:
+        program = self._program if isinstance(self._program, KernelGraph) else self._program()
+        if program.kernel.level is ops.Level.THREAD:
+            self._pipeline = Pipeline(())
+        return (
+            self._pipeline.with_options("specialize", storage=self._storage) if self._adapts else self._pipeline
+        ).run(program)
+
+    @property
+    def graph(self) -> KernelGraph:
+        return self.history[-1]
 
     def source(self) -> str:
         return self._built().source
+
+    @property
+    def _adapts(self) -> bool:
+        return any(step.name == "specialize" for step in self._pipeline)
+
+    @property
+    def _is_lowered(self) -> bool:
+        return "history" in vars(self)
+
+    @property
+    def _edits(self) -> int:
+        return self.graph.edits if self._is_lowered else 0
 
     def _built(self) -> Executable:
         if self._executable is None or self._executable.edits != self.graph.edits:
@@ -40,10 +76,11 @@ class Stage:
 
     def _call(self, forms: dict[str, Form], sizes: Sizes, may_alias: Collection[str] = ()) -> Call:
         """Arrays that do not meet this kernel's assumptions get the same program, lowered to suit them."""
-        stage = self
-        if self._adapts and unmet_assumption(self.graph.kernel, forms):
-            storage = {name: form.storage for name, form in forms.items()}
+        stage, storage = self, {name: form.storage for name, form in forms.items()}
+        if self._adapts and (not self._is_lowered or unmet_assumption(self.graph.kernel, forms)):
             if (key := tuple(storage.values())) not in self._variants:
-                self._variants[key] = Stage(self.history[0], self._pipeline, storage)
+                self._variants[key] = Stage(
+                    self.history[0] if self._is_lowered else self._program, self._pipeline, storage
+                )
             stage = self._variants[key]
         return Call(stage.graph, stage._built, forms, sizes, may_alias)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import sys
+from collections.abc import Iterable
 from functools import cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -12,6 +14,7 @@ import numpy as np
 from kgraph.dtypes import DType, as_dtype
 from kgraph.errors import ArgumentError
 from kgraph.graph.parameters import WIDEST_ACCESS, Storage, dense_strides
+from kgraph.runtime import driver
 from kgraph.runtime.buffers import DeviceArray
 
 CPU = -1
@@ -34,6 +37,10 @@ class Form(NamedTuple):
     @property
     def storage(self) -> Storage:
         return Storage.of(self.shape, self.strides, self.dtype, self.misalignment)
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.bytes
 
     def broadcast_to(self, shape: tuple[int, ...], name: str) -> Form:
         padding = len(shape) - len(self.shape)
@@ -68,6 +75,16 @@ class NumPy:
         """A CPU array as a NumPy array with the same memory."""
         return np.asarray(array)
 
+    def fetch(self, array: Any) -> np.ndarray:
+        """The values of an array of integers, from wherever it is."""
+        return np.asarray(array.tolist()).reshape(array.shape)
+
+    def copy(self, array: Any) -> Any:
+        return array.copy()
+
+    def clear(self, array: Any) -> None:
+        array[...] = 0
+
     def stream(self, device: int) -> int:
         raise NotImplementedError
 
@@ -92,8 +109,11 @@ class Torch(NumPy):
         return like.new_empty(shape, dtype=self._dtypes[dtype])
 
     def on_host(self, array: Any) -> np.ndarray:
-        bits = array.detach().view(self._torch.int16) if array.dtype is self._torch.bfloat16 else array.detach()
+        bits = array.detach().view(getattr(self._torch, f"int{8 * array.itemsize}"))  # NumPy itself has no bf16
         return bits.numpy().view(_dtype(array.dtype).numpy)
+
+    def copy(self, array: Any) -> Any:
+        return array.clone()
 
     def stream(self, device: int) -> int:
         return self._torch._C._cuda_getCurrentRawStream(device)  # torch.cuda.current_stream costs microseconds
@@ -122,6 +142,15 @@ class Driver(NumPy):
     def describe(self, array: Any) -> tuple[Form, int]:
         return describe(array.host)[0]._replace(device=0), array.address
 
+    def address(self, array: Any) -> int:
+        return array.address
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Any:
+        return DeviceArray(np.empty(shape, dtype.numpy), upload=False)
+
+    def clear(self, array: Any) -> None:
+        driver.device(0).clear(array.address, array.host.nbytes, 0)
+
     def stream(self, device: int) -> int:
         return 0
 
@@ -142,6 +171,15 @@ def _library(kind: type) -> NumPy:
 
 def describe(array: Any) -> tuple[Form, int]:
     return _library(array.__class__).describe(array)
+
+
+def is_array(value: Any) -> bool:
+    return bool(getattr(value, "shape", ()))
+
+
+def synchronize(arrays: Iterable[Any]) -> None:
+    for ordinal in {describe(array)[0].device for array in arrays} - {CPU}:
+        driver.device(ordinal).synchronize()
 
 
 def host_view(array: Any, form: Form) -> np.ndarray:

@@ -14,12 +14,13 @@ from kgraph.runtime.driver import checked, cuda, device
 class DeviceArray:
     """A copy, on GPU 0, of a NumPy array that has no gaps."""
 
-    def __init__(self, host: np.ndarray) -> None:
+    def __init__(self, host: np.ndarray, upload: bool = True) -> None:
         self.host = host
         with device(0).current():
             self.address = int(checked(cuda().cuMemAlloc(max(host.nbytes, 1))))
             weakref.finalize(self, cuda().cuMemFree, self.address)
-            checked(cuda().cuMemcpyHtoD(self.address, host.ctypes.data, host.nbytes))
+            if upload:
+                checked(cuda().cuMemcpyHtoD(self.address, host.ctypes.data, host.nbytes))
 
     def copy_back(self) -> None:
         with device(0).current():

@@ -16,6 +16,7 @@ from kgraph.runtime.compiler import CUDA_EXTRA
 
 TENSOR_MAP_BYTES = 128
 _MAP_TYPES = {DType.F16: "FLOAT16", DType.BF16: "BFLOAT16", DType.F32: "FLOAT32", DType.I32: "INT32"}
+_MAP_TYPES |= dict.fromkeys((DType.F8, DType.BF8, DType.U8), "UINT8")
 
 
 @cache
@@ -55,6 +56,14 @@ class Device:
             yield
         finally:
             cuda().cuCtxPopCurrent()
+
+    def clear(self, address: int, size: int, stream: int) -> None:
+        with self.current():
+            checked(cuda().cuMemsetD8Async(address, 0, size, stream))
+
+    def synchronize(self) -> None:
+        with self.current():
+            checked(cuda().cuCtxSynchronize())
 
     def load(self, code: bytes, entry: str, shared_bytes: int) -> Any:
         driver = cuda()

@@ -65,22 +65,29 @@ def _registers(threads: Threads, register: Expr, count: int, extra: dict[Any, An
     return np.broadcast_to(evaluate(register, trips | {ELEMENT: np.arange(count)} | (extra or {})), count)
 
 
-def _operands(threads: Threads, dest: int) -> dict[int, np.ndarray]:
-    """At thread level: each tile that the operation reads, arranged like the registers that it writes."""
-    maps = threads.launch.prepared(threads.op, lambda: threads.launch.registers.operands(threads.op))
-    count = threads.register_shape(dest)[1]
-    return {tile: threads.read(tile)[:, _registers(threads, register, count)] for tile, register in maps.items()}
+def operands(threads: Threads, own: int) -> dict[Any, Any]:
+    """The positions of the operation's own tile, and each tile that it reads, arranged in the same way."""
+    launch, op = threads.launch, threads.op
+    if not launch.graph.shape(own):
+        return {}
+    if not launch.per_thread:
+        tiles = launch.prepared(("operands", op), lambda: launch.indexer.tile_operands(op))
+        return held_positions(threads, own) | {tile: threads.read(tile) for tile in tiles}
+    maps, count = (
+        launch.prepared(("operands", op), lambda: launch.registers.operands(op)),
+        threads.register_shape(own)[1],
+    )
+    return held_positions(threads, own) | {
+        t: threads.read(t)[:, _registers(threads, r, count)] for t, r in maps.items()
+    }
 
 
 @execute.register
 def _assign(op: ops.Assign, threads: Threads) -> None:
     launch, dest = threads.launch, threads.dimension("dest")
     expression, payload = launch.resolve(op.expression), launch.graph.coordinates[dest]
-    if isinstance(payload, dims.MacroTile):
-        tiles = _operands(threads, dest) if launch.per_thread else {tag: threads.read(tag) for tag in expression.refs}
-        set_tile(threads, dest, threads.evaluate(expression, held_positions(threads, dest) | tiles))
-    elif isinstance(payload, dims.VGPR):
-        set_tile(threads, dest, threads.evaluate(expression))
+    if isinstance(payload, dims.MacroTile | dims.VGPR):
+        set_tile(threads, dest, threads.evaluate(expression, operands(threads, dest)))
     else:
         set_index(threads, dest, threads.evaluate(expression))
 
@@ -89,7 +96,7 @@ def _assign(op: ops.Assign, threads: Threads) -> None:
 def _rearrange(op: ops.Transpose | ops.Slice, threads: Threads) -> None:
     source, dest = threads.dimension("source"), threads.dimension("dest")
     if threads.launch.per_thread:
-        values = _operands(threads, dest)[source]
+        values = operands(threads, dest)[source]
     elif isinstance(op, ops.Transpose):
         values = threads.read(source).T
     else:

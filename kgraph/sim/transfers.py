@@ -13,7 +13,7 @@ from kgraph.graph.descriptors import swizzled
 from kgraph.graph.evaluate import evaluate
 from kgraph.graph.indexing import at_position, positions
 from kgraph.sim.access import Access
-from kgraph.sim.arithmetic import held_positions, set_tile
+from kgraph.sim.arithmetic import operands, set_tile
 from kgraph.sim.findings import FindingKind
 from kgraph.sim.semantics import execute
 from kgraph.sim.state import Threads
@@ -23,7 +23,7 @@ from kgraph.sim.synchronisation import barrier_slot, count_bytes, queue_agent
 def _transfer(op: ops.Transfer, threads: Threads) -> Access:
     launch, tile = threads.launch, threads.dimension(op.registers)
     address = launch.prepared(threads.op, lambda: launch.indexer.transfer_address(threads.op))
-    place, shape = held_positions(threads, tile), threads.register_shape(tile)
+    place, shape = operands(threads, tile), threads.register_shape(tile)
     offsets, valid = (
         np.broadcast_to(threads.evaluate(address.offset, place), shape),
         threads.evaluate(address.valid, place),
@@ -117,4 +117,4 @@ def _bulk_load(op: ops.LoadTileDirect2LDS, threads: Threads) -> None:
 @execute.register
 def _bulk_store(op: ops.StoreTileFromLDS, threads: Threads) -> None:
     tensor, buffer = _ends(op, threads, queue_agent(threads, ops.Queue.STORE))
-    tensor.write(buffer.read())
+    (tensor.add if op.atomic else tensor.write)(buffer.read())

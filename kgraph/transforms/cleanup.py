@@ -32,7 +32,7 @@ def tidy(graph: KernelGraph) -> None:
         coordinates.add(edges.DataFlow(), inputs, outputs)
     for storage in coordinates.find((dims.User, dims.LDS, dims.MacroTile)):
         if storage in coordinates and storage not in used and not graph.mapper.of_dimension(storage):
-            own, _ = chain(graph, storage)
+            own = {storage} if isinstance(coordinates[storage], dims.MacroTile) else chain(graph, storage)[0]
             shared = any(tag in used or graph.mapper.of_dimension(tag) for tag in own)
             for tag in [storage] if shared else own:
                 coordinates.remove(tag)

@@ -128,10 +128,10 @@ def copy_tree(graph: KernelGraph, op: int) -> int:
     return twin
 
 
-def redirect(graph: KernelGraph, op: int, renames: Mapping[int, int], reads_only: bool = False) -> None:
+def redirect(graph: KernelGraph, op: int, renames: Mapping[int, int]) -> None:
     """Make one operation use other dimensions, in its mappings and its expressions."""
     payload = graph.control[op]
     graph.control[op] = payload.rewritten(lambda e: e.substitute({old: ref(new) for old, new in renames.items()}))
     for link in graph.mapper.of_op(op):
-        if link.dimension in renames and not (reads_only and link.role in payload.writes):
+        if link.dimension in renames:
             graph.mapper.connect(op, renames[link.dimension], link.role, link.axis)

@@ -1,0 +1,49 @@
+"""Appending new tokens to a key-value cache, with rotary position embedding."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from kgraph import lang
+from kgraph.kernels.attention.sequences import HK, HQ, SK, SQ, B, Cache
+from kgraph.kernels.attention.variant import Declarations, Program, Tiling, Variant
+from kgraph.lang.values import Value
+
+
+def _append(variant: Variant, tiling: Tiling, t: Any) -> None:
+    b, h = lang.grid(B), lang.grid(HQ if variant.rope else HK)
+    new = lang.grid(lang.maximum(SQ, SK) if variant.rope else SK, tile=tiling.queries)
+    cache, columns = Cache(variant, t, b), lang.Span(0, tiling.depth)
+    with lang.when(h < HK):
+        stored, present = lang.Span(cache.length + new.start, new.size), new.rows < SK
+        key_index, value_index = cache.places(h, stored, (tiling.depth, tiling.value_depth), present)
+        t.k.store(key_index, _rotated(variant, t, t.k_new, (b, h, new), columns, stored.rows), present)
+        t.v.store(value_index, t.v_new[b, h, new, lang.Span(0, tiling.value_depth)], present)
+    if variant.rope:
+        position = cache.length + new.rows * int(variant.rotate_each_query)
+        t.q[b, h, new, columns] = _rotated(variant, t, t.q, (b, h, new), columns, position)
+
+
+def _rotated(
+    variant: Variant, t: Any, tensor: lang.Tensor, rows: tuple[Any, ...], columns: lang.Span, position: Value
+) -> Value:
+    tile = tensor[*rows, columns]
+    if not variant.rope:
+        return tile
+    channel, half = columns.columns, variant.rotary_dim // 2
+    if variant.rope == "interleaved":
+        pair, is_first, partner = channel // 2, channel % 2 == 0, channel ^ 1
+    else:
+        pair, is_first, partner = channel % half, channel < half, (channel + half) % (2 * half)
+    turned = tile * t.cos[position, pair] + tensor[*rows, partner] * t.sin[position, pair] * lang.where(is_first, -1, 1)
+    return lang.where(channel < variant.rotary_dim, turned, tile)
+
+
+def _declare(variant: Variant) -> Declarations:
+    dtype, table = variant.dtype, lang.In(f"positions {variant.rotary_dim // 2}", variant.dtype)
+    rope = {"q": lang.InOut("B Hq Sq Dq", dtype), "cos": table, "sin": table} if variant.rope else {}
+    new = {"k_new": lang.In("B Hk Sk Dq", dtype), "v_new": lang.In("B Hk Sk Dv", dtype)}
+    return variant.cache(lang.InOut, length="capacity") | new | variant.key_tables() | rope
+
+
+APPEND = Program("append_kv", _declare, _append)

@@ -1,0 +1,145 @@
+"""Attention's backward pass: the rows' dot products, the three gradients, and the rounding of dq."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from kgraph import lang
+from kgraph.dtypes import DType
+from kgraph.graph.sizes import Size, size_symbol
+from kgraph.kernels.attention.scores import Place, Scores
+from kgraph.kernels.attention.sequences import HK, HQ, B, Tokens, integer
+from kgraph.kernels.attention.variant import Declarations, Program, Tiling, Variant
+from kgraph.lang.values import Value, as_value
+
+WIDEST_GRADIENT = 128  # columns of dk and of dv that fit in registers together
+
+
+def _dot_do_o(variant: Variant, tiling: Tiling, t: Any) -> None:
+    def each(size: Size, tile: int | None = None) -> Iterable[Any]:
+        """To repeat bit for bit, one workgroup must sum all of a head's dsink."""
+        return lang.loop(size, tile) if variant.deterministic and variant.sink_logit else [lang.grid(size, tile)]
+
+    h, columns = lang.grid(HQ), lang.Span(0, tiling.value_depth)
+    dsink = lang.zeros(1, 1) if variant.sink_logit else None
+    for b in each(B):
+        tokens = Tokens(variant, t, b, "q")
+        for i in each(tokens.longest, tiling.queries):
+            index, present = tokens.at(h, i), tokens.holds(i.rows)
+            d = (t.do.load((*index, columns), mask=present) * t.o.load((*index, columns), mask=present)).sum(1)
+            t.d.store(index, d, present)
+            if dsink is not None:
+                lse = t.lse.load(tokens.at(h, i.rows), fill=math.inf, mask=present)
+                dsink -= (lang.exp(t.sink[h] - _or_unreachable(lse)) * d).sum(0)
+    if dsink is not None:
+        t.dsink.atomic_add(lang.Span(h, 1), dsink)
+
+
+def _or_unreachable(lse: Value) -> Value:
+    """A fully masked row's log-sum-exp, changed so that its probabilities come out as 0 and not NaN."""
+    return lang.where(lse == -math.inf, math.inf, lse)
+
+
+def _dq_dk_dv(variant: Variant, tiling: Tiling, t: Any) -> None:
+    """Tiles of scores have keys for rows, so that they feed dk and dv straight from registers."""
+    b, kv_head, group = lang.grid(B), lang.grid(HK), as_value(HQ) // HK
+    tokens, cache = Tokens(variant, t, b, "q"), Tokens(variant, t, b, "k")
+    j, whole = lang.grid(cache.longest, tile=tiling.keys), lang.Span(0, tiling.depth)
+    own = lang.grid(tiling.depth, tile=WIDEST_GRADIENT) if tiling.depth > WIDEST_GRADIENT else whole
+
+    def load(tensor: lang.Tensor, side: Tokens, head: Value, span: lang.Span, columns: lang.Span) -> Value:
+        return tensor.load((*side.at(head, span), columns), mask=side.holds(span.rows))
+
+    def narrowed(tile: Value, *access: Any) -> Value:
+        return tile if own is whole else load(*access, own)  # type: ignore[call-arg]
+
+    with lang.when(cache.holds(j.start)):
+        scores = Scores(variant, t, tokens, cache)
+        keys, values = (load(tensor, cache, kv_head, j, whole) for tensor in (t.k, t.v))
+        own_keys = narrowed(keys, t.k, cache, kv_head, j)
+        dk, dv = lang.zeros(j, own), lang.zeros(j, own)
+        first, end = scores.query_range(j)
+        for member in lang.loop(group):
+            h = integer(kv_head * group + member)
+            for i in lang.loop(end, tile=tiling.queries, start=first):
+                at, index, present = Place(b, h, i.columns, j.rows), tokens.at(h, i), tokens.holds(i.columns)
+                queries, do = (load(tensor, tokens, h, i, whole) for tensor in (t.q, t.do))
+                lse = _or_unreachable(t.lse.load(index, fill=math.inf, mask=present))
+                product, dp = keys @ queries.T, values @ do.T
+                modified = scores.modify(product, at)
+                p = scores.exp(modified.scores, lse)
+                with lang.when(scores.is_partly_masked(i.start, i.start + i.size - 1, j, cache.length)):
+                    p[...] = lang.where(scores.visible(at, cache.length), p, 0)
+                if not scores.is_plain:  # the bias of a padding row may hold anything
+                    p[...] = lang.where(i.columns < tokens.length, p, 0)
+                keep = lang.where(scores.kept(at, own.start == 0), t.keep_scale, 0) if variant.dropout else None
+                d = t.d.load(index, mask=present)
+                dv += (p if keep is None else p * keep).astype(variant.dtype) @ narrowed(do, t.do, tokens, h, i)
+                ds = modified.to_bias(p * ((dp if keep is None else dp * keep) - d))
+                if variant.dbias:
+                    mask = scores.in_sequence(at) & (own.start == 0)
+                    t.dbias.store(scores.element(at), lang.where(p == 0, 0, ds), mask)
+                dx = modified.to_product(ds)
+                dx = (lang.where(p == 0, 0, dx) if variant.score_mod else dx).astype(variant.dtype)
+                dk += dx @ narrowed(queries, t.q, tokens, h, i)
+                _add_dq(t, (j.start // j.size if variant.deterministic else 0, *index), own, dx, own_keys)
+        for tensor, gradient in ((t.dk, dk * t.scale), (t.dv, dv)):
+            tensor.store((*cache.at(kv_head, j), own), gradient, cache.holds(j.rows))
+
+
+def _add_dq(t: Any, index: tuple[Any, ...], columns: lang.Span, dx: Value, keys: Value) -> None:
+    """Padding rows add zeros, so need no mask. The product's longer side is its rows, which the threads share out."""
+    *outer, i = index
+    if columns.size > i.size:
+        t.dq_acc.atomic_add((*outer, i.columns, columns.rows), (keys.T @ dx) * t.scale)
+    else:
+        t.dq_acc.atomic_add((*index, columns), (dx.T @ keys) * t.scale)
+
+
+def _convert_dq(variant: Variant, tiling: Tiling, t: Any) -> None:
+    b, h = lang.grid(B), lang.grid(HQ)
+    tokens = Tokens(variant, t, b, "q")
+    i = lang.grid(tokens.longest, tile=tiling.queries)
+    index = (*tokens.at(h, i), lang.Span(0, tiling.depth))
+    total = lang.zeros(i, tiling.depth)
+    for number in lang.loop(size_symbol("slices")):
+        total += t.dq_acc[number, *index]
+    t.dq.store(index, total, tokens.holds(i.rows))
+
+
+def _declare_dot(variant: Variant) -> Declarations:
+    like_o, rows = lang.In(variant.for_queries("Dv"), variant.dtype), variant.for_queries()
+    sink = {"lse": lang.In(rows), "sink": lang.In("Hq"), "dsink": lang.Accumulate("Hq")} if variant.sink_logit else {}
+    return {"o": like_o, "do": like_o, **variant.query_tables(), **sink, "d": variant.query_result(rows, DType.F32)}
+
+
+def _declare_gradients(variant: Variant) -> Declarations:
+    dtype, rows, result = variant.dtype, lang.In(variant.for_queries()), lang.InOut if variant.variable_k else lang.Out
+    return {
+        "q": lang.In(variant.for_queries("Dq"), dtype),
+        **variant.cache(),
+        "do": lang.In(variant.for_queries("Dv"), dtype),
+        "lse": rows,
+        "d": rows,
+        **variant.query_tables() | variant.key_tables() | variant.score_inputs(),
+        "dq_acc": lang.Accumulate(variant.for_queries("Dq", leading="slices")),
+        "dk": result(variant.for_keys("Dq"), dtype),
+        "dv": result(variant.for_keys("Dv"), dtype),
+        **({"dbias": lang.InOut(variant.for_scores, dtype)} if variant.dbias else {}),
+        **variant.random_bytes(),
+    }
+
+
+def _declare_convert(variant: Variant) -> Declarations:
+    sums, dq = (
+        lang.In(variant.for_queries("Dq", leading="slices")),
+        variant.query_result(variant.for_queries("Dq"), variant.dtype),
+    )
+    return {"dq_acc": sums, **variant.query_tables(), "dq": dq}
+
+
+DOT_DO_O = Program("dot_do_o", _declare_dot, _dot_do_o)
+DQ_DK_DV = Program("dq_dk_dv", _declare_gradients, _dq_dk_dv)
+CONVERT_DQ = Program("convert_dq", _declare_convert, _convert_dq)

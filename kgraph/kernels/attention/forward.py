@@ -1,0 +1,150 @@
+"""Attention's forward pass, whole or over a split of the keys, and the combining of splits."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from kgraph import lang
+from kgraph.dtypes import DType
+from kgraph.graph.sizes import size_symbol
+from kgraph.kernels.attention.scores import Place, Scores, finite
+from kgraph.kernels.attention.sequences import HK, HQ, B, Cache, Tokens, integer
+from kgraph.kernels.attention.variant import Declarations, Program, Tiling, Variant
+from kgraph.lang.values import Value, as_value
+
+SPLITS = size_symbol("splits")
+
+
+class _Rows:
+    """This workgroup's queries. Where a group's heads share a tile, they alternate down its rows."""
+
+    def __init__(self, variant: Variant, tiling: Tiling, t: Any, b: Value, head: Value) -> None:
+        self.tokens, self.size, group = Tokens(variant, t, b, "q"), tiling.queries, as_value(HQ) // HK
+        tiles = (self.tokens.longest * (group if tiling.shares_heads else 1) + (self.size - 1)) // self.size
+        number = lang.grid(tiles)
+        if variant.right is not None:  # the longest rows go first, so that the last round of workgroups is short
+            number = lang.maximum(tiles - 1 - number, 0)
+        span = lang.Span(number * self.size, self.size)
+        if tiling.shares_heads:
+            self.kv_head, self.h = head, integer(head * group + span.rows % group, self.size, 1)
+            self.i = integer(span.rows // group, self.size, 1)
+            self.first, self.last = span.start // group, (span.start + self.size - 1) // group
+        else:
+            self.kv_head, self.h, self.i = integer(head // group), head, span.rows
+            self.first, self.last = span.start, span.start + self.size - 1
+        self.index = self.tokens.at(self.h, self.i if tiling.shares_heads else span)
+
+
+def _forward(variant: Variant, tiling: Tiling, t: Any) -> None:
+    b, head = lang.grid(B), lang.grid(HK if tiling.shares_heads else HQ)
+    split = lang.grid(SPLITS) if variant.split else 0
+    rows, cache = _Rows(variant, tiling, t, b, head), Cache(variant, t, b)
+    with lang.when(rows.tokens.holds(rows.first)):
+        scores, size = Scores(variant, t, rows.tokens, cache), tiling.keys
+        share = lang.maximum((cache.length + SPLITS - 1) // SPLITS, 1)
+        begin = integer(split * share) if variant.split else 0
+        end = integer(lang.minimum(begin + share, cache.length)) if variant.split else cache.length
+        queries = _operand(variant, t.q[*rows.index, lang.Span(0, tiling.depth)])
+        peak, total = lang.full(-math.inf, rows.size, 1), lang.zeros(rows.size, 1)
+        result = lang.zeros(rows.size, tiling.value_depth)
+        tiles, sink_tiles, skipped = _key_tiles(variant, scores, rows, begin, end, size)
+        for tile in lang.loop(tiles):
+            j = lang.Span(begin + lang.where(tile < sink_tiles, tile, tile + skipped) * size, size)
+            at, present = Place(b, rows.h, rows.i, j.columns), cache.holds(j.rows)
+            key_index, value_index = cache.places(rows.kv_head, j, (tiling.depth, tiling.value_depth), present)
+            logits = scores.modify(queries @ _operand(variant, t.k[key_index]).T, at).scores
+            with lang.when(scores.is_partly_masked(rows.first, rows.last, j, end)):
+                logits[...] = lang.where(scores.visible(at, end), logits, -math.inf)
+            higher = lang.maximum(peak, logits.max(1) * scores.factor)
+            weights, fade = scores.exp(logits, finite(higher)), lang.exp(peak - finite(higher))
+            peak[...] = higher
+            total[...] = total * fade + weights.sum(1)
+            weights = lang.where(scores.kept(at), weights, 0) if variant.dropout else weights
+            result *= fade
+            result += weights.astype(variant.operand_dtype) @ _operand(variant, t.v.load(value_index, mask=present))
+        sink = lang.where(split == 0, t.sink[rows.h], -math.inf) if variant.sink_logit else None
+        _finish(variant, t, rows, split, *_normalise(peak, total, sink), result)
+
+
+def _operand(variant: Variant, tile: Value) -> Value:
+    return tile if tile.dtype is variant.operand_dtype else tile.astype(variant.operand_dtype)
+
+
+def _key_tiles(
+    variant: Variant, scores: Scores, rows: _Rows, begin: Any, end: Value, size: int
+) -> tuple[Any, Any, Any]:
+    """How many tiles to visit, how many of those hold sink tokens, and how many are skipped after these."""
+    if variant.store_randval:
+        return (end - begin + (size - 1)) // size, 0, 0
+    count = (lang.maximum(scores.key_end(rows.last, end) - begin, 0) + (size - 1)) // size
+    if variant.left is None:
+        return count, 0, 0
+    sink_tiles = (lang.maximum(variant.sink_size - begin, 0) + (size - 1)) // size
+    skipped = integer(lang.maximum((scores.first_key(rows.first) - begin) // size - sink_tiles, 0))
+    return lang.maximum(count - skipped, lang.minimum(sink_tiles, count)), sink_tiles, skipped
+
+
+def _normalise(peak: Value, total: Value, sink: Value | None) -> tuple[Value, Value]:
+    """Each row's log-sum-exp, and what to multiply its unnormalised result by."""
+    fade: Any = 1.0
+    if sink is not None:
+        higher = lang.maximum(peak, sink)
+        fade = lang.exp(peak - finite(higher))
+        peak, total = higher, total * fade + lang.exp(sink - finite(higher))
+    return peak + lang.log(total), lang.where(total == 0, 0, fade / total)
+
+
+def _finish(variant: Variant, t: Any, rows: _Rows, split: Any, lse: Value, factor: Value, result: Value) -> None:
+    factor = factor * t.keep_scale if variant.dropout else factor
+    factor = factor * t.v_descale if variant.descaled else factor
+    index, mask = (*rows.index[:2], *[split] * variant.split, rows.index[2]), rows.tokens.holds(rows.i)
+    (t.o_acc if variant.split else t.o).store((*index, lang.Span(0, result.shape[1])), result * factor, mask)
+    if variant.split or variant.lse:
+        (t.lse_acc if variant.split else t.lse).store(index, lse, mask)
+
+
+def _combine(variant: Variant, tiling: Tiling, t: Any) -> None:
+    b, h = lang.grid(B), lang.grid(HQ)
+    tokens = Tokens(variant, t, b, "q")
+    i, columns = lang.grid(tokens.longest), lang.Span(0, tiling.value_depth)
+    batch, _, token = tokens.at(h, i)
+    with lang.when(tokens.holds(i)):
+        peak, total, result = lang.full(-math.inf, 1, 1), lang.zeros(1, 1), lang.zeros(1, columns)
+        for s in lang.loop(SPLITS, tile=tiling.keys):
+            partial = t.o_acc[batch, h, s, token, columns]
+            lse = t.lse_acc.load((batch, h, s.rows, token), fill=-math.inf)
+            higher = lang.maximum(peak, lse.max(0))
+            weights, fade = lang.exp(lse - finite(higher)), lang.exp(peak - finite(higher))
+            peak[...] = higher
+            total[...] = total * fade + weights.sum(0)
+            result[...] = result * fade + (weights * partial).sum(0)
+        lse, factor = _normalise(peak, total, None)
+        t.o[batch, h, token, columns] = result * factor
+        if variant.lse:
+            t.lse[batch, h, lang.Span(token, 1)] = lse
+
+
+def _partials(variant: Variant, kind: Any) -> Declarations:
+    rows = f"{variant.batch} Hq splits Sq"
+    return {"lse_acc": kind(rows, DType.F32), "o_acc": kind(f"{rows} Dv", DType.F32)}
+
+
+def _results(variant: Variant) -> Declarations:
+    lse = {"lse": variant.query_result(variant.for_queries(), DType.F32)} if variant.lse else {}
+    return {"o": variant.query_result(variant.for_queries("Dv"), variant.out_dtype)} | lse
+
+
+def _declare_forward(variant: Variant) -> Declarations:
+    inputs = {"q": lang.In(variant.for_queries("Dq"), variant.dtype), **variant.cache()}
+    inputs |= variant.query_tables() | variant.key_tables() | variant.score_inputs()
+    inputs |= {"sink": lang.In("Hq")} if variant.sink_logit else {}
+    return (
+        inputs
+        | (_partials(variant, variant.query_result) if variant.split else _results(variant))
+        | variant.random_bytes()
+    )
+
+
+FORWARD = Program("attention", _declare_forward, _forward)
+COMBINE = Program("combine", lambda v: _partials(v, lang.In) | v.query_tables() | _results(v), _combine)

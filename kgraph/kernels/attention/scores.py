@@ -1,0 +1,125 @@
+"""Attention's features, each a small function on a tile of scores. Forward and backward share them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from kgraph import lang
+from kgraph.kernels.attention.sequences import Tokens, integer
+from kgraph.kernels.attention.variant import Variant
+from kgraph.lang.formulas import Formula
+from kgraph.lang.values import Value
+
+LOG2_E = 1 / math.log(2)
+_SOFT_CAP = Formula.of(lambda x, cap: cap * lang.tanh(x / cap), "float", "float")
+
+
+class Place(NamedTuple):
+    """The batch, query head, query position and key position of each score."""
+
+    b: Value
+    h: Value
+    i: Value
+    j: Value
+
+
+class Modified(NamedTuple):
+    scores: Value
+    to_bias: Callable[[Value], Value]  # takes the gradient of `scores` back to that of the bias
+    to_product: Callable[[Value], Value]  # and from there to that of the scaled product
+
+
+class Scores:
+    """How one sequence's products become scores, and which of them count."""
+
+    def __init__(self, variant: Variant, t: Any, queries: Tokens, keys: Tokens) -> None:
+        self._variant, self._t, self._queries, self._keys = variant, t, queries, keys
+        self.offset: Any = integer(keys.length - queries.length) if variant.bottom_right else 0
+        self.scale = t.scale * t.q_descale * t.k_descale if variant.descaled else t.scale
+        self.is_plain = not (variant.soft_cap or variant.bias or variant.score_mod)
+        self.factor = self.scale if self.is_plain else 1.0  # what a result of `modify` is still to be scaled by
+
+    def modify(self, product: Value, at: Place) -> Modified:
+        """With no feature, scaling is left to the exponent, where it is free."""
+        variant, t = self._variant, self._t
+        scaled = product if self.is_plain else product * self.scale
+        biased = _SOFT_CAP(scaled, t.soft_cap) if variant.soft_cap else scaled
+        if variant.bias == "elementwise":
+            biased = biased + t.bias[self.element(at)]
+        if variant.bias == "alibi":
+            biased = biased - t.alibi_slopes[at.b, at.h] * abs((at.i + self.offset - at.j).astype("f32"))
+        scores = variant.score_mod(biased, *at) if variant.score_mod else biased
+        return Modified(
+            scores,
+            _chain(variant.score_mod, biased, *at),
+            _chain(_SOFT_CAP if variant.soft_cap else None, scaled, getattr(t, "soft_cap", 0)),
+        )
+
+    def exp(self, scores: Value, shift: Value) -> Value:
+        """exp(scores * factor - shift). Modified scores may be huge, so those subtract first."""
+        if self.is_plain:
+            return lang.exp2(scores * lang.full(self.scale * LOG2_E) - shift * LOG2_E)
+        return lang.exp(scores - shift)
+
+    def element(self, at: Place) -> tuple[Any, ...]:
+        """The index of a tensor that has an element for each score."""
+        return *self._queries.at(at.h, at.i), at.j
+
+    def in_sequence(self, at: Place) -> Any:
+        return self._queries.holds(at.i) & self._keys.holds(at.j)
+
+    # Masks
+
+    def first_key(self, i: Any) -> Any:
+        """The first key that query `i` sees, apart from sink tokens."""
+        return 0 if self._variant.left is None else lang.maximum(i + self.offset - self._variant.left, 0)
+
+    def key_end(self, i: Any, end: Value) -> Value:
+        """The key after the last that query `i` sees, of those before `end`."""
+        return end if self._variant.right is None else lang.minimum(i + self.offset + self._variant.right + 1, end)
+
+    def visible(self, at: Place, end: Value) -> Value:
+        variant = self._variant
+        ends = self.key_end(at.i, end)
+        seen = at.j < integer(ends, *ends.shape)
+        if variant.left is not None:
+            seen = seen & ((at.j >= integer(self.first_key(at.i), *at.i.shape)) | (at.j < variant.sink_size))
+        return seen & variant.mask_mod(*at).astype("bool") if variant.mask_mod else seen
+
+    def is_partly_masked(self, first_query: Any, last_query: Any, keys: lang.Span, end: Value) -> Any:
+        if self._variant.mask_mod:
+            return True
+        return (keys.start + keys.size > self.key_end(first_query, end)) | (keys.start < self.first_key(last_query))
+
+    def query_range(self, keys: lang.Span) -> tuple[Any, Value]:
+        """The queries that see any of these keys."""
+        variant, first, end = self._variant, 0, self._queries.length
+        if variant.right is not None and not variant.store_randval:
+            first = lang.maximum(keys.start - self.offset - variant.right, 0)
+        if variant.left is not None and not variant.store_randval:
+            windowed = lang.minimum(keys.start + keys.size - self.offset + variant.left, end)
+            end = lang.where(keys.start < variant.sink_size, end, windowed)
+        return first, end
+
+    # Dropout
+
+    def kept(self, at: Place, store: Any = True) -> Value:
+        """Whether dropout keeps each score. Its byte depends on the seed and the place alone."""
+        t = self._t
+        counter = (at.j // 16, at.i, (at.b * 65536 + at.h) ^ t.offset_high, t.offset_low)
+        byte = lang.random_byte((t.seed_low, t.seed_high), counter, at.j % 16)
+        if self._variant.store_randval:
+            byte = integer(byte, *byte.shape)
+            t.rand_val.store(self.element(at), byte, mask=self.in_sequence(at) & store)
+        return byte <= t.keep_threshold
+
+
+def _chain(function: Formula | None, *arguments: Any) -> Callable[[Value], Value]:
+    return lambda gradient: gradient * function.derivative()(*arguments) if function else gradient
+
+
+def finite(peak: Value) -> Value:
+    """A row's maximum, made safe to subtract where the whole row is masked."""
+    return lang.where(peak == -math.inf, 0, peak)

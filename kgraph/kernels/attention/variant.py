@@ -1,0 +1,172 @@
+"""What an attention kernel is built for, and the tensors that this gives it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, Literal
+
+from kgraph import lang
+from kgraph.dtypes import DType
+from kgraph.graph.kernel import KernelGraph
+from kgraph.graph.parameters import WIDEST_ACCESS, Parameter
+from kgraph.graph.sizes import size_symbol, tile_count
+from kgraph.lang.formulas import Formula
+from kgraph.lang.program import Declaration
+
+Declarations = dict[str, Declaration]
+Lengths = Literal["seqlen", "cu_seqlen"] | None
+SEED_WORDS = ("seed_low", "seed_high", "offset_low", "offset_high")
+
+
+@dataclass(frozen=True)
+class Tiling:
+    queries: int
+    keys: int
+    depth: int  # covers hdim_q
+    value_depth: int  # covers hdim_v
+    shares_heads: bool = False  # the query heads of a group fill one tile together
+
+
+@dataclass(frozen=True, kw_only=True)
+class Variant:
+    dtype: DType
+    out_dtype: DType
+    # Sequences
+    packed: bool = False
+    q_lengths: Lengths = None
+    k_lengths: Lengths = None
+    min_seqlen_q: int | None = None
+    # The key-value cache
+    paging: Literal["block_table", "page_table"] | None = None
+    page_size: int = 1
+    vectorized: bool = False
+    gappy: bool = False
+    cache_batch_idx: bool = False
+    # Scores
+    left: int | None = None
+    right: int | None = None
+    bottom_right: bool = False
+    sink_size: int = 0
+    sink_logit: bool = False
+    bias: Literal["elementwise", "alibi"] | None = None
+    soft_cap: bool = False
+    score_mod: Formula | None = None
+    mask_mod: Formula | None = None
+    dropout: bool = False
+    descaled: bool = False
+    # Results
+    split: bool = False
+    lse: bool = False
+    store_randval: bool = False
+    dbias: bool = False
+    deterministic: bool = False
+    # Appending
+    rope: Literal["interleaved", "half_rotated"] | None = None
+    rotary_dim: int = 0
+    rotate_each_query: bool = False
+
+    @property
+    def variable_q(self) -> bool:
+        return self.packed or self.q_lengths is not None
+
+    @property
+    def variable_k(self) -> bool:
+        return self.packed or self.k_lengths is not None or self.paging is not None
+
+    @property
+    def operand_dtype(self) -> DType:
+        """f16 holds every 8-bit float exactly."""
+        return DType.F16 if self.dtype.bits == 8 else self.dtype
+
+    @property
+    def batch(self) -> str:
+        """The batch axis of a tensor of tokens."""
+        return "1" if self.packed else "B"
+
+    def for_queries(self, columns: str = "", leading: str = "") -> str:
+        return f"{leading} {self.batch} Hq Sq {columns}"
+
+    def for_keys(self, columns: str) -> str:
+        return f"{self.batch} Hk Sk {columns}"
+
+    @property
+    def for_scores(self) -> str:
+        return self.for_queries("max_k" if self.packed or self.paging else "Sk")
+
+    def query_result(self, shape: str, dtype: DType) -> Declaration:
+        """Padding is left as it was, so it must have been something."""
+        return (lang.InOut if self.variable_q else lang.Out)(shape, dtype)
+
+    def cache(self, kind: type[Declaration] = lang.In, length: str = "Sk") -> Declarations:
+        vector = WIDEST_ACCESS // self.dtype.bytes
+        if self.vectorized:
+            keys = (*map(size_symbol, ("pages", "Hk")), tile_count(size_symbol("Dq"), vector), self.page_size, vector)
+            values = f"pages Hk {tile_count(self.page_size, vector)} Dv {vector}"
+            return {"k": kind(keys, self.dtype), "v": kind(values, self.dtype)}
+        rows = "cache_batch" if self.cache_batch_idx else self.batch
+        outer = f"pages {self.page_size} Hk" if self.paging else f"{rows} Hk {length}"
+        return {"k": kind(f"{outer} Dq", self.dtype), "v": kind(f"{outer} Dv", self.dtype)}
+
+    def query_tables(self) -> Declarations:
+        return _tables(
+            seqstart_q=self.packed, seqlen_q=self.q_lengths == "seqlen", cu_seqlen_q=self.q_lengths == "cu_seqlen"
+        )
+
+    def key_tables(self) -> Declarations:
+        listed = self.paging == "page_table"
+        return _tables(
+            seqstart_k=self.packed and (self.gappy or not self.paging),
+            seqlen_k=self.k_lengths == "seqlen",
+            cu_seqlen_k=self.k_lengths == "cu_seqlen",
+            block_table=self.paging == "block_table",
+            kv_indptr=listed,
+            kv_page_indices=listed,
+            kv_last_page_lens=listed,
+            cache_batch_idx=self.cache_batch_idx,
+        )
+
+    def score_inputs(self) -> Declarations:
+        inputs: Declarations = {}
+        if self.bias == "elementwise":
+            inputs["bias"] = lang.In(self.for_scores, DType.F32 if self.dtype.bits == 8 else self.dtype)
+        if self.bias == "alibi":
+            inputs["alibi_slopes"] = lang.In("B Hq")
+        floats = ["scale", *["soft_cap"] * self.soft_cap, *["keep_scale"] * self.dropout]
+        inputs |= dict.fromkeys([*floats, *["q_descale", "k_descale", "v_descale"] * self.descaled], lang.Scalar())
+        return inputs | dict.fromkeys(["keep_threshold", *SEED_WORDS] * self.dropout, lang.Scalar("i32"))
+
+    def random_bytes(self) -> Declarations:
+        kind = lang.InOut if self.variable_q or self.variable_k else lang.Out
+        return {"rand_val": kind(self.for_scores, DType.U8)} if self.store_randval else {}
+
+
+def _tables(**wanted: bool) -> Declarations:
+    batch = size_symbol("B")
+    shapes: dict[str, Any] = {"block_table": "B max_pages", "kv_page_indices": "listed_pages"}
+    with_ends = ("seqstart", "cu_seqlen", "kv_indptr")
+    return {
+        name: lang.In(shapes.get(name, (batch + 1 if name.startswith(with_ends) else batch,)), "i32")
+        for name, present in wanted.items()
+        if present
+    }
+
+
+@dataclass(frozen=True)
+class Program:
+    """A family's tile program. Its body takes the variant, the tiling and a namespace of its parameters."""
+
+    name: str
+    declare: Callable[[Variant], Declarations]
+    body: Callable[[Variant, Tiling, Any], None]
+
+    def parameters(self, variant: Variant) -> tuple[Parameter, ...]:
+        return tuple(declaration.parameter(name) for name, declaration in self.declare(variant).items())
+
+    def build(self, variant: Variant, tiling: Tiling) -> KernelGraph:
+        def run(**parameters: Any) -> None:
+            self.body(variant, tiling, SimpleNamespace(**parameters))
+
+        run.__name__ = self.name
+        return lang.kernel(**self.declare(variant))(run)

@@ -1,0 +1,120 @@
+"""Running a plan's control graph on arrays of known forms."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kgraph.analysis.binding import Sizes, bind_sizes, check_dtype, shape_of, value_of
+from kgraph.dtypes import DType
+from kgraph.errors import ArgumentError
+from kgraph.graph import ops
+from kgraph.graph.expr import as_expr
+from kgraph.graph.kernel import KernelGraph
+from kgraph.graph.parameters import Access, Parameter, dense_strides
+from kgraph.planning.workspace import lay_out
+from kgraph.runtime import driver
+from kgraph.runtime.arrays import CPU, Form, common_device, describe, library_of
+from kgraph.runtime.calls import Call
+
+
+class Interface(NamedTuple):
+    signature: ops.Kernel
+    buffers: tuple[Parameter, ...]  # in the workspace
+    sizes: Sizes  # the kernels' symbols, as numbers or in terms of the problem's own symbols
+    may_alias: Collection[str]
+    broadcast: Collection[str]  # the inputs that may have fewer axes, or axes of length 1
+
+
+class Execution:
+    """Everything about a call that does not depend on addresses. Making one raises whatever a call could."""
+
+    def __init__(self, interface: Interface, graph: KernelGraph, forms: dict[str, Form], sizes: Sizes) -> None:
+        signature, self._device = interface.signature, common_device(forms)
+        for name, form in forms.items():
+            check_dtype(signature.parameter(name), form.dtype)
+        self.values = _bind(interface, {n: f.shape for n, f in forms.items() if n not in interface.broadcast}, sizes)
+
+        def dense(parameter: Parameter) -> Form:
+            return Form.dense(self._device, parameter.dtype, shape_of(parameter, self.values))
+
+        for name in forms.keys() & interface.broadcast:
+            forms[name] = forms[name].broadcast_to(dense(signature.parameter(name)).shape, name)
+        self._missing = {p.name: dense(p) for p in signature.parameters if p.is_tensor and p.name not in forms}
+        self._buffers = {buffer.name: dense(buffer) for buffer in interface.buffers}
+        self._offsets, self._bytes = lay_out({name: form.bytes for name, form in self._buffers.items()})
+        forms = forms | self._missing | self._buffers
+        self._steps: list[tuple[list[str], Call | None]] = []  # no call means: clear this tensor
+        self._partly_written: set[str] = set()
+        for op in graph.control.walk(graph.root):
+            if isinstance(payload := graph.control[op], ops.Fill):
+                self._steps.append(([graph.coordinates[graph.mapper.need(op, "writes")].name], None))
+            elif isinstance(payload, ops.Launch):
+                parameters = payload.stage.parameters
+                own = {parameter.name: forms[parameter.name] for parameter in parameters if parameter.is_tensor}
+                self._steps.append(
+                    ([p.name for p in parameters], payload.stage._call(own, self.values, interface.may_alias))
+                )
+                self._partly_written |= {p.name for p in parameters if p.access in (Access.INOUT, Access.ACCUMULATE)}
+
+    def run(self, given: dict[str, Any], raw: dict[str, Any], workspace: Any) -> None:
+        """`given` gains the outputs that it lacks. In `raw`, an array's entry is its address."""
+        like = next((value for value in given.values() if not isinstance(value, int | float)), np.empty(0))
+        library = library_of(like)
+        for name, form in self._missing.items():
+            given[name] = library.empty(like, form.shape, form.dtype)
+            raw[name] = library.address(given[name])
+            if name in self._partly_written:
+                library.clear(given[name])
+        if self._buffers:
+            workspace = library.empty(like, (self._bytes,), DType.U8) if workspace is None else workspace
+            self._place_buffers(workspace, given, raw)
+        for names, call in self._steps:
+            if call:
+                call([given[name] for name in names], tuple(raw[name] for name in names))
+            elif names[0] in self._buffers and self._device != CPU:
+                driver.device(self._device).clear(
+                    raw[names[0]], self._buffers[names[0]].bytes, library.stream(self._device)
+                )
+            else:
+                library_of(given[names[0]]).clear(given[names[0]])
+
+    def _place_buffers(self, workspace: Any, given: dict[str, Any], raw: dict[str, Any]) -> None:
+        form, address = describe(workspace)
+        if (
+            form.device != self._device
+            or form.bytes < self._bytes
+            or form.misalignment
+            or tuple(form.strides) != dense_strides(form.shape)
+        ):
+            raise ArgumentError(
+                f"workspace must be a contiguous, aligned array of {self._bytes} bytes, beside the other arrays"
+            )
+        for name, buffer in self._buffers.items():
+            given[name], raw[name] = workspace, address + self._offsets[name]
+            if self._device == CPU:
+                memory = library_of(workspace).on_host(workspace).reshape(-1).view(np.uint8)
+                given[name] = memory[self._offsets[name] :][: buffer.bytes].view(buffer.dtype.numpy)
+
+
+def _bind(interface: Interface, shapes: dict[str, tuple[int, ...]], sizes: Sizes) -> dict[str, Any]:
+    """The kernels' symbols come from the problem and the shapes; the problem's own symbols come from those."""
+    formulas = {name: as_expr(size) for name, size in interface.sizes.items()}
+    fixed = {name: formula.constant for name, formula in formulas.items() if not formula.leaves}
+    own = {leaf.data for formula in formulas.values() for leaf in formula.leaves}
+    theirs = {str(name): value for name, value in sizes.items() if str(name) in own}
+    values = bind_sizes(interface.signature, shapes, {n: v for n, v in sizes.items() if str(n) not in own} | fixed)
+    for name, formula in formulas.items():
+        terms, constant = formula.terms()
+        if name in values and len(terms) == 1 and (term := next(iter(terms))).op == "symbol":
+            theirs.setdefault(term.data, (values[name] - constant) // terms[term])
+    for name, formula in formulas.items():
+        if name not in values and not {leaf.data for leaf in formula.leaves} <= theirs.keys():
+            continue  # a kernel that needs it will say so
+        if values.setdefault(name, wanted := value_of(formula, theirs)) != wanted:
+            raise ArgumentError(
+                f"the arrays give {name} = {values[name]}, but the problem says {formula}, which is {wanted}"
+            )
+    return values

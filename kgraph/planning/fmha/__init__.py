@@ -1,0 +1,23 @@
+"""Attention dispatch. Its fields, rules and stage plans follow Composable Kernel's FMHA dispatcher."""
+
+from kgraph.planning.fmha.builtin import BuiltinRegistry
+from kgraph.planning.fmha.dispatcher import Dispatcher
+from kgraph.planning.fmha.kernels import Algorithm, Kernel, KernelKey, Signature
+from kgraph.planning.fmha.plan import NoKernelError
+from kgraph.planning.fmha.problem import Problem
+from kgraph.planning.fmha.registry import Registry
+from kgraph.planning.fmha.sizing import num_splits, workspace
+
+__all__ = [
+    "Algorithm",
+    "BuiltinRegistry",
+    "Dispatcher",
+    "Kernel",
+    "KernelKey",
+    "NoKernelError",
+    "Problem",
+    "Registry",
+    "Signature",
+    "num_splits",
+    "workspace",
+]

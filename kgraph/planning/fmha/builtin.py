@@ -1,0 +1,218 @@
+"""kgraph's own attention kernels: their tiles, their schedules, and the cost model that ranks them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from kgraph.dtypes import DType
+from kgraph.graph.parameters import Storage
+from kgraph.kernels.attention.append import APPEND
+from kgraph.kernels.attention.backward import CONVERT_DQ, DOT_DO_O, DQ_DK_DV
+from kgraph.kernels.attention.forward import COMBINE, FORWARD
+from kgraph.kernels.attention.variant import Lengths, Program, Tiling, Variant
+from kgraph.lang.formulas import Formula
+from kgraph.passes import Pipeline, default_pipeline
+from kgraph.planning.fmha.fields import DATA_TYPES, ApiFamily, BiasType, Family, MaskType, QScaleType, RopeType
+from kgraph.planning.fmha.kernels import Algorithm, Kernel, KernelKey, Signature, TileShape, fields_read
+from kgraph.planning.fmha.problem import Problem, is_symbolic
+from kgraph.planning.fmha.registry import Registry
+from kgraph.planning.fmha.sizing import MULTIPROCESSORS
+from kgraph.planning.stage import Stage
+from kgraph.targets import DEFAULT_TARGET
+
+_PROGRAMS = {Family.FWD_SPLITKV_COMBINE: COMBINE, Family.FWD_APPENDKV: APPEND, Family.BWD_DOT_DO_O: DOT_DO_O}
+_PROGRAMS |= {Family.BWD_DQ_DK_DV: DQ_DK_DV, Family.BWD_CONVERT_DQ: CONVERT_DQ}
+_DEPTHS = (64, 128, 256)
+_LONG = 4096  # stands for a symbolic size
+_UNBOUNDED = 2**30  # a window this wide is no window
+_BASE = default_pipeline().without("group_tiles")
+
+# How each kind of kernel is lowered. A persistent grid hands out tiles in a fixed order, so it needs equal ones.
+_SCHEDULES: dict[str, Pipeline] = {
+    "persistent": _BASE.with_options("specialize_warps", producer_registers=24).with_options(
+        "pipeline_copies", stages=2
+    ),
+    "roles": _BASE.without("persist").with_options("specialize_warps", producer_registers=24),
+    "backward": _BASE.without("persist", "fuse_epilogue").with_options("specialize_warps", producer_registers=24),
+    "streaming": _BASE.without("persist", "specialize_warps", "stage_stores").with_options("pipeline_copies", stages=2),
+    "plain": _BASE.without("persist"),
+}
+
+
+class _Design(NamedTuple):
+    tiling: Tiling
+    schedule: str
+    speed: float = 1.0  # for each element of a tile of scores, relative to the best
+
+
+def program_of(family: Family) -> Program:
+    return _PROGRAMS.get(family, FORWARD)
+
+
+def traced(function: Callable[..., Any] | None, takes_score: bool) -> Formula | None:
+    if function is None or isinstance(function, Formula):
+        return function
+    places: tuple[Any, ...] = ("int",) * 4
+    return Formula.of(function, "float", *places) if takes_score else Formula.of(function, *places)
+
+
+def variant_of(problem: Problem) -> Variant:
+    p, masked = problem, problem.mask_type is not MaskType.NO_MASK
+    listed = p.api_family is ApiFamily.BATCH_PREFILL and p.kv_lookup_table == "page_table_1d"
+    needs_lengths = (p.use_paged_kv and not listed) or p.api_family is ApiFamily.FWD_APPENDKV
+
+    def lengths(given: bool, cumulative: bool) -> Lengths:
+        return "seqlen" if given else "cu_seqlen" if cumulative else None
+
+    def bound(size: int) -> int | None:
+        return size if masked and 0 <= size < _UNBOUNDED else None
+
+    dtype, out_dtype = DATA_TYPES.get(p.data_type, (DType.F32, DType.F32))
+    return Variant(
+        dtype=dtype,
+        out_dtype=out_dtype,
+        packed=p.is_group_mode,
+        q_lengths=lengths(p.has_seqlen_q, p.has_cu_seqlen_q),
+        k_lengths=None
+        if listed
+        else lengths(p.has_seqlen_k or (needs_lengths and not p.has_cu_seqlen_k), p.has_cu_seqlen_k),
+        min_seqlen_q=p.min_seqlen_q if p.skip_min_seqlen_q else None,
+        paging="page_table" if listed else "block_table" if p.use_paged_kv else None,
+        page_size=p.page_size,
+        vectorized=p.api_family is ApiFamily.BATCH_PREFILL and p.kv_memory_layout == "vectorized",
+        gappy=p.is_gappy,
+        cache_batch_idx=p.has_cache_batch_idx,
+        left=bound(p.window_size_left),
+        right=bound(p.window_size_right),
+        bottom_right=p.mask_type is MaskType.BOTTOM_RIGHT or (not masked and p.bias_type is BiasType.ALIBI),
+        sink_size=p.sink_size,
+        sink_logit=(p.has_sink and not p.sink_size) if p.has_sink_logit is None else p.has_sink_logit,
+        bias=None if p.bias_type is BiasType.NO_BIAS else p.bias_type.value,
+        soft_cap=p.has_logits_soft_cap,
+        score_mod=traced(p.score_mod, takes_score=True),
+        mask_mod=traced(p.mask_mod, takes_score=False),
+        dropout=p.has_dropout,
+        descaled=p.qscale_type is QScaleType.PERTENSOR,
+        split=p.api_family is ApiFamily.FWD_SPLITKV,
+        lse=p.has_lse,
+        store_randval=p.is_store_randval,
+        dbias=p.has_dbias,
+        deterministic=p.is_deterministic,
+        rope=None if p.rope_type is RopeType.NONE else p.rope_type.value,
+        rotary_dim=p.rotary_dim,
+        rotate_each_query=masked,
+    )
+
+
+def _designs(problem: Problem) -> Iterator[_Design]:
+    """Operands that pass through registers, and extra work on the scores, both call for smaller tiles."""
+    variant, program = variant_of(problem), program_of(problem.requested_family)
+    depth, value_depth = (
+        next((d for d in _DEPTHS if d >= size), _DEPTHS[-1]) for size in (problem.hdim_q, problem.hdim_v)
+    )
+    widest = max(depth, value_depth)
+    unaligned = any(size * variant.dtype.bytes % 16 for size in (problem.hdim_q, problem.hdim_v))
+    extras = variant.bias or variant.soft_cap or variant.score_mod or variant.dropout
+    lean = not (unaligned or extras or variant.variable_k or variant.dtype.bits != 16)
+    if program not in (FORWARD, DQ_DK_DV):
+        rows = 4096 // (widest if program is APPEND else depth if program is CONVERT_DQ else value_depth)
+        yield _Design(Tiling(rows // (4 if program is APPEND else 1), 32, depth, value_depth), "plain")
+    elif variant.dtype is DType.F32:
+        rows = 2048 // widest if program is DQ_DK_DV else 4096 // widest
+        yield _Design(Tiling(max(rows, 16), 32 if widest < 256 else 16, widest, widest), "plain")
+    elif program is DQ_DK_DV:
+        if lean and not variant.variable_q and widest <= 128:
+            yield _Design(Tiling(8192 // widest, 128, widest, widest), "backward")
+        yield _Design(
+            Tiling(64 if widest == 64 else 32 if lean or widest == 128 else 16, 64, widest, widest), "backward", 0.5
+        )
+    else:
+        keys = (128 if widest <= 128 else 64) // (1 if lean else 2)
+        even = variant.left is None and variant.right is None and not variant.variable_q and widest <= 128
+        yield _Design(Tiling(128, keys, depth, value_depth), "persistent" if even and lean else "roles")
+        for shared in (False, True) if problem.nhead_q > problem.nhead_k else (False,):
+            yield _Design(Tiling(64, min(keys, 64), depth, value_depth, shared), "streaming", 0.55)
+
+
+def _cost(problem: Problem, design: _Design) -> float:
+    """Rounds of workgroups, times the work of one."""
+    batch, length = (_LONG if is_symbolic(size) else int(size) for size in (problem.batch, problem.eff_q))
+    group = max(1, problem.nhead_q // problem.nhead_k) if design.tiling.shares_heads else 1
+    tiles = (
+        batch
+        * problem.nhead_q
+        // group
+        * max(1, problem.num_splits)
+        * math.ceil(length * group / design.tiling.queries)
+    )
+    if problem.api_family is ApiFamily.BWD:
+        return 1 / design.speed
+    return (max(1, math.ceil(tiles / MULTIPROCESSORS)) + tiles * 1e-6) * design.tiling.queries / design.speed
+
+
+def _signature(problem: Problem, tiling: Tiling) -> Signature:
+    """The problem's own features, as far as the kernels have them. What is left out is refused by name."""
+    family = problem.requested_family
+    features = {name: getattr(problem, name) for name in fields_read(family)}
+    is_backward = problem.api_family is ApiFamily.BWD
+    if problem.data_type not in DATA_TYPES or (is_backward and "8" in problem.data_type):
+        features["data_type"] = "bf16"
+    if features.get("qscale_type") in (QScaleType.BLOCKSCALE, QScaleType.KV_BLOCKSCALE):
+        features["qscale_type"] = QScaleType.PERTENSOR
+    features.pop("do_fp8_static_quant", None)
+    return Signature(family=family, hdim_q=tiling.depth, hdim_v=tiling.value_depth, **features)
+
+
+def _kernel(problem: Problem, design: _Design, pipeline: Pipeline) -> Kernel:
+    tiling, schedule, _ = design
+    shape = TileShape(tiling.queries, tiling.keys, tiling.depth, tiling.value_depth, tiling.keys, tiling.depth)
+    shared = "shared_heads" * tiling.shares_heads
+    key = KernelKey(
+        _signature(problem, tiling),
+        Algorithm(tile_shape=shape, pipeline=schedule, constraint_tag=shared),
+        DEFAULT_TARGET,
+    )
+    sizes = f"{tiling.queries}x{tiling.keys}_d{tiling.depth}x{tiling.value_depth}"
+    name = "_".join(filter(None, (problem.requested_family, key.signature.data_type, sizes, schedule, shared)))
+    return Kernel(key, name, build=partial(_stage, tiling=tiling, pipeline=pipeline))
+
+
+def _stage(problem: Problem, tiling: Tiling, pipeline: Pipeline) -> Stage:
+    program, variant = program_of(problem.requested_family), variant_of(problem)
+    parameters = program.parameters(variant)
+    sizes = {"Dq": problem.hdim_q, "Dv": problem.hdim_v, "Hq": problem.nhead_q, "Hk": problem.nhead_k}
+    storage = {p.name: p.usual_storage(sizes) for p in parameters if p.is_tensor}
+    if "v" in storage and not problem.is_v_rowmajor and not variant.paging:
+        storage["v"] = Storage(2, 16, 16 // variant.dtype.bytes, nonempty=True)
+    return Stage(partial(program.build, variant, tiling), pipeline, storage, parameters)
+
+
+class BuiltinRegistry(Registry):
+    """There is a kernel for every mix of features, so they are made on demand, for the problem at hand.
+
+    `tile` forces the main stage's (queries, keys), and `adapt` changes its pipeline.
+    """
+
+    def __init__(self, tile: Sequence[int] | None = None, adapt: Callable[[Pipeline], Pipeline] | None = None) -> None:
+        super().__init__("builtin")
+        self._tile, self._adapt = tile, adapt
+
+    def candidates(self, problem: Problem) -> list[Kernel]:
+        return [*self.get_all(), *self.by_cost(problem)]
+
+    def by_cost(self, problem: Problem) -> list[Kernel]:
+        designs, is_main = list(_designs(problem)), program_of(problem.requested_family) in (FORWARD, DQ_DK_DV)
+        if self._tile and is_main:
+            queries, keys = self._tile
+            alike = [design for design in designs if design.tiling.queries == queries] or designs[:1]
+            designs = [d._replace(tiling=replace(d.tiling, queries=queries, keys=keys)) for d in alike]
+        adapt = self._adapt if self._adapt and is_main else lambda pipeline: pipeline
+        ranked = sorted(designs, key=partial(_cost, problem))
+        return [_kernel(problem, design, adapt(_SCHEDULES[design.schedule])) for design in ranked]
+
+    def heuristic(self, problem: Problem) -> list[str]:
+        return [kernel.identifier for kernel in self.by_cost(problem)]

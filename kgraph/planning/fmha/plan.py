@@ -1,0 +1,161 @@
+"""Attention's plans: the chosen kernels as a sequence of launches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from kgraph.analysis.binding import Sizes
+from kgraph.errors import KGraphError
+from kgraph.graph import ops
+from kgraph.graph.parameters import Access
+from kgraph.graph.sizes import Size
+from kgraph.passes import Pipeline
+from kgraph.planning.fmha.arguments import check_append, check_scalars, dropout_scalars
+from kgraph.planning.fmha.builtin import BuiltinRegistry, program_of, variant_of
+from kgraph.planning.fmha.fields import ApiFamily, Family
+from kgraph.planning.fmha.kernels import Kernel
+from kgraph.planning.fmha.problem import Problem
+from kgraph.planning.fmha.sizing import dq_slices, workspace
+from kgraph.planning.plan import Plan
+from kgraph.planning.stage import Stage
+
+_BUFFERS = {ApiFamily.BWD: ("d", "dq_acc", "rand_val"), ApiFamily.FWD_SPLITKV: ("lse_acc", "o_acc")}
+_CLEARED = ("dsink", "dq_acc", "dbias")
+_FIRST = ("q", "k", "v", "k_new", "v_new", "o", "lse", "do", "dq", "dk", "dv", "dbias")
+_RESULTS = ("o", "lse", "rand_val", "dq", "dk", "dv", "dbias", "dsink")
+
+
+class NoKernelError(KGraphError):
+    """A plan that is empty, or whose kernel is only a key, was run."""
+
+
+class Selection(NamedTuple):
+    problem: Problem
+    ranked: list[Kernel]  # those that support it, best first
+    refused: list[Kernel]
+    strategy: str
+
+    @property
+    def kernel(self) -> Kernel | None:
+        return self.ranked[0] if self.ranked else None
+
+    def explain(self) -> Iterator[str]:
+        family = self.problem.requested_family
+        refusals = {kernel: kernel.refusals(self.problem) for kernel in self.refused}
+        rivals = [kernel for kernel in self.refused if kernel.key.signature.family is family]
+        if self.kernel:
+            yield f"{family}: {self.kernel.name}, by {self.strategy}"
+            yield from (f"  runner-up: {kernel.name}" for kernel in self.ranked[1:])
+        elif unset := self.problem.unset_fields():
+            yield f"{family}: no kernel, since the problem does not set {', '.join(unset)}"
+        elif rivals:
+            yield f"{family}: no kernel; the closest is {min(rivals, key=lambda kernel: len(refusals[kernel])).name}"
+        else:
+            yield f"{family}: no kernel of this family is registered"
+        yield from (f"  refused {kernel.name}: {'; '.join(map(str, refusals[kernel]))}" for kernel in rivals)
+        if others := len(self.refused) - len(rivals):
+            yield f"  refused on requested_family: {others} of other families"
+
+
+class AttentionPlan(Plan):
+    """Call it with its tensors, by name; `graph.kernel.parameters` lists them.
+
+    Its scalars are `scale` (by default 1 / sqrt(hdim_q)), `soft_cap`, `p_drop` with `seed`, and the fp8 descales.
+    """
+
+    def __init__(self, problem: Problem, selections: list[Selection]) -> None:
+        self.problem, self.api_family, self._selections = problem, problem.api_family, selections
+        required = [s for s in selections if s.problem.requested_family is not Family.BWD_CONVERT_DQ]
+        self.is_valid = all(selection.kernel for selection in required)
+        gradients = next((s.kernel for s in selections if s.problem.requested_family is Family.BWD_DQ_DK_DV), None)
+        self.workspace = workspace(problem, kernel=gradients)
+        launches = [_launch(selection) for selection in selections] if self.is_valid else []
+        declared = {p.name: p for launch in launches for p in launch.stage.parameters}
+        written = {p.name for launch in launches for p in launch.stage.parameters if p.is_written}
+        results = written & set(_RESULTS)
+        buffers = [
+            replace(declared.pop(name), access=Access.OUT)
+            for name in _BUFFERS.get(self.api_family, ())
+            if name in declared
+        ]
+        in_order = sorted(declared.values(), key=lambda p: (*_FIRST, p.name).index(p.name))
+        parameters = tuple(replace(p, access=Access.OUT) if p.name in results else p for p in in_order)
+        steps: list[ops.Launch | str] = [*(name for name in _CLEARED if name in written), *launches]
+        super().__init__(
+            ops.Kernel(self.api_family, parameters),
+            steps,
+            buffers=buffers,
+            sizes=_sizes(problem, gradients),
+            defaults={"scale": 1 / math.sqrt(max(problem.hdim_q, 1))} if "scale" in declared else {},
+            broadcast=("bias", "alibi_slopes"),
+        )
+
+    def explain(self, passes: bool = False) -> str:
+        """For each stage: the winner, the runners-up, and the fields on which the others were refused.
+
+        With `passes`, each stage is also lowered, to say which passes applied.
+        """
+        lines = [f"{self.api_family}: {f'{len(self.stages)} stage(s)' if self.is_valid else 'not valid'}"]
+        lines += [f"num_splits: {self.problem.num_splits}"] * (self.api_family is ApiFamily.FWD_SPLITKV)
+        lines += [line for selection in self._selections for line in selection.explain()]
+        lines.append(f"workspace: {self.workspace.total_bytes} bytes")
+        return "\n".join([*lines, super().explain()] if passes else lines)
+
+    def __call__(
+        self,
+        /,
+        *args: Any,
+        sizes: Sizes | None = None,
+        workspace: Any = None,
+        p_drop: float = 0,
+        seed: Any = None,
+        check_lengths: bool = True,
+        **keywords: Any,
+    ) -> Any:
+        """`seed` is one or two 64-bit words. An append reads its lengths back to check them, unless told not to."""
+        problem = self._runnable_problem
+        if problem.has_dropout or p_drop:
+            keywords |= dropout_scalars(problem, p_drop, seed)
+
+        def check(given: dict[str, Any], values: dict[str, Any]) -> None:
+            check_scalars(problem, given)
+            if check_lengths and self.api_family is ApiFamily.FWD_APPENDKV:
+                check_append(problem, given, values)
+
+        return self._run(args, keywords, sizes, workspace, check)
+
+    @cached_property
+    def _runnable_problem(self) -> Problem:
+        self.problem.check()
+        if not self.is_valid:
+            raise NoKernelError(f"there is no kernel to run\n{self.explain()}")
+        return self.problem
+
+
+def _launch(selection: Selection) -> ops.Launch:
+    """Where no kernel was selected to convert dq, the executor's own does it."""
+    problem, kernel = selection.problem, selection.kernel or BuiltinRegistry().by_cost(selection.problem)[0]
+
+    def no_program() -> Any:
+        raise NoKernelError(f"{kernel.name} is only a key: it has no program to run")
+
+    parameters = program_of(problem.requested_family).parameters(variant_of(problem))
+    stage = kernel.build(problem) if kernel.build else Stage(no_program, Pipeline(()), parameters=parameters)
+    stage.name, stage.family, stage.kernel = kernel.name, problem.requested_family, kernel
+    return ops.Launch(stage, implicit=selection.kernel is None)
+
+
+def _sizes(problem: Problem, gradients: Kernel | None) -> dict[str, Size]:
+    sizes = {
+        "B": problem.batch,
+        "Hq": problem.nhead_q,
+        "Hk": problem.nhead_k,
+        "Dq": problem.hdim_q,
+        "Dv": problem.hdim_v,
+    }
+    sizes |= {"Sq": problem.seqlen_q, "Sk": problem.seqlen_k, "max_q": problem.eff_q, "max_k": problem.eff_k}
+    return sizes | {"splits": problem.num_splits, "slices": dq_slices(problem, gradients)}

@@ -1,0 +1,80 @@
+"""The workspace, and the number of splits."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+
+import sympy
+
+from kgraph.errors import ArgumentError
+from kgraph.graph.sizes import Size, tile_count
+from kgraph.planning.fmha.fields import ApiFamily, BiasType, MaskType
+from kgraph.planning.fmha.kernels import Kernel
+from kgraph.planning.fmha.problem import MAX_SPLITS, Problem, is_symbolic
+from kgraph.planning.workspace import lay_out
+from kgraph.targets import DEFAULT_TARGET, get_target
+
+MULTIPROCESSORS = get_target(DEFAULT_TARGET).multiprocessors
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workspace:
+    """Sizes and offsets in bytes: ints, or formulas where the problem's sizes are symbols."""
+
+    d_bytes: Size = 0
+    d_offset: Size = 0
+    dq_acc_bytes: Size = 0
+    dq_acc_offset: Size = 0
+    rand_val_bytes: Size = 0
+    rand_val_offset: Size = 0
+    lse_acc_bytes: Size = 0
+    lse_acc_offset: Size = 0
+    o_acc_bytes: Size = 0
+    o_acc_offset: Size = 0
+    total_bytes: Size = 0
+
+
+def dq_slices(problem: Problem, kernel: Kernel | None = None) -> Size:
+    """Deterministic mode gives each tile of keys its own copy of dq's accumulator."""
+    if not problem.is_deterministic:
+        return 1
+    tile = (kernel and kernel.key.algorithm.tile_shape.n0) or (128 if problem.hdim_q <= 128 else 64)
+    tiles = tile_count(problem.eff_k, tile)
+    return sympy.Max(1, tiles) if is_symbolic(tiles) else max(1, tiles)
+
+
+def workspace(problem: Problem, family: ApiFamily | str | None = None, kernel: Kernel | None = None) -> Workspace:
+    """The buffers between a plan's stages. `kernel` is the one chosen for bwd_dq_dk_dv."""
+    family = ApiFamily.of(problem.api_family if family is None else family)
+    rows = problem.nhead_q * problem.seqlen_q * (1 if problem.is_group_mode else problem.batch)
+    sizes: dict[str, Size] = {}
+    if family is ApiFamily.BWD:
+        sizes = {"d": 4 * rows, "dq_acc": 4 * rows * problem.hdim_q * dq_slices(problem, kernel)}
+        sizes["rand_val"] = rows * problem.eff_k if problem.is_store_randval else 0
+    elif family is ApiFamily.FWD_SPLITKV:
+        splits = problem.num_splits if problem.num_splits >= 1 else num_splits(problem)
+        sizes = {"lse_acc": 4 * rows * splits, "o_acc": 4 * rows * splits * problem.hdim_v}
+    offsets, total = lay_out(sizes)
+    described = {f"{name}_bytes": size for name, size in sizes.items()} | {f"{n}_offset": o for n, o in offsets.items()}
+    return Workspace(**described, total_bytes=total)
+
+
+def num_splits(problem: Problem, multiprocessors: int = MULTIPROCESSORS) -> int:
+    """The fewest splits of the keys that fill the GPU nearly as well as any number does."""
+    if is_symbolic(problem.batch) or is_symbolic(problem.eff_q):
+        raise ArgumentError("num_splits cannot be worked out for a symbolic batch or query length; give num_splits")
+    if multiprocessors < 1:
+        raise ArgumentError(f"multiprocessors must be positive, not {multiprocessors}")
+    heads, rows = problem.nhead_q, problem.eff_q
+    plain = problem.mask_type is MaskType.NO_MASK and problem.bias_type is BiasType.NO_BIAS
+    if rows == 1 and 0 < problem.nhead_k < heads and plain:
+        heads, rows = problem.nhead_k, heads // problem.nhead_k
+    work, slots = int(problem.batch * heads * tile_count(rows, 64)), 2 * multiprocessors
+    if problem.has_dropout or work <= 0 or work >= Fraction(4, 5) * slots:
+        return 1
+    rounds = {splits: Fraction(work * splits, slots) for splits in range(1, min(MAX_SPLITS, slots) + 1)}
+    fill = {splits: count / math.ceil(count) for splits, count in rounds.items()}
+    good_enough = Fraction(85, 100) * max(fill.values())
+    return min(splits for splits in fill if fill[splits] >= good_enough)
