@@ -46,3 +46,11 @@ def test_help_loads_nothing_heavy():
     code = "import sys, kgraph.cli; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"sympy", "numpy", "networkx", "torch", "cuda"} & set(loaded)
+
+
+@pytest.mark.parametrize(
+    "options", [("--causal",), ("--kv-heads", 1, "--kv-length", 90, "--window", 20, 3, "--num-splits", 2)]
+)
+def test_attention_prints_its_plan_and_runs_it(options):
+    done = kgraph("attention", 1, 2, 70, 64, *options)
+    assert done.returncode == 0 and "runner-up" in done.stdout and "correct" in done.stdout

@@ -144,3 +144,29 @@ def test_a_cache_that_cannot_be_written_is_no_error(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("KGRAPH_CACHE_DIR", str(tmp_path / "file" / "cache"))
     assert kg.compile(programs.softmax()).binary
+
+
+ATTENTION = [{"hdim_q": depth, "mask_type": mask} for depth, mask in ((64, 1), (128, 0), (128, 1), (256, 1))]
+ATTENTION += [{"data_type": "fp32"}, {"is_group_mode": True, "max_seqlen_q": 9}, {"hdim_q": 36}]
+ATTENTION += [{"bias_type": 1, "has_dbias": True, "has_dropout": True, "has_logits_soft_cap": True, "has_sink": True}]
+ATTENTION = [{"api_family": family} | fields for family in ("fwd", "bwd") for fields in ATTENTION]
+ATTENTION += [{"api_family": family, "page_size": 16} for family in ("fwd_pagedkv", "batch_prefill")]
+ATTENTION += [
+    {"api_family": "fwd_splitkv", "num_splits": 4, "seqlen_q": 1, "has_block_table": paged} for paged in (0, 1)
+]
+ATTENTION += [{"api_family": "fwd_appendkv", "rope_type": 1, "rotary_dim": 64}, {"data_type": "fp8", "qscale_type": 1}]
+
+
+@pytest.mark.parametrize("fields", ATTENTION, ids=lambda fields: "-".join(f"{n}={v}" for n, v in fields.items()))
+def test_attention_kernels_compile_without_spills(fields):
+    usual = {
+        "data_type": "bf16",
+        "batch": 4,
+        "nhead_q": 16,
+        "nhead_k": 4,
+        "seqlen_q": 4096,
+        "seqlen_k": 4096,
+        "hdim_q": 128,
+    }
+    for stage in kg.plan(kg.Attention(**usual | fields, hdim_v=fields.get("hdim_q", 128))).stages:
+        assert kg.compile(stage.graph).spilled_bytes == 0, stage.name

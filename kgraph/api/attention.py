@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -10,10 +11,13 @@ from typing import Any, TypedDict, Unpack
 
 from kgraph.api.graphs import plan_attention
 from kgraph.errors import ArgumentError
+from kgraph.graph.sizes import tile_count
 from kgraph.lang.formulas import Formula
 from kgraph.planning import fmha
 from kgraph.planning.fmha.builtin import traced
 from kgraph.planning.fmha.fields import DATA_TYPES
+from kgraph.planning.fmha.problem import MAX_SPLITS
+from kgraph.planning.fmha.sizing import MULTIPROCESSORS
 from kgraph.planning.plan import Plan
 from kgraph.runtime.arrays import describe, library_of
 
@@ -21,7 +25,8 @@ Attention = fmha.Problem
 
 _UNCHANGED = Formula.of(lambda score, *place: score, "float")
 _SHORTEST_SPLIT = 256  # keys
-_LONGEST_SPLIT_QUERY = 128  # longer queries make the partial results cost more than they save
+_TILE = 64  # rows and keys, of the kernel that streams a cache
+_MOST_SPLIT_ROWS = 256  # more make the partial results cost more than they save
 
 
 class Options(TypedDict, total=False):
@@ -294,8 +299,7 @@ def _empty_results(problem: fmha.Problem, q: Any, out: Any) -> Any:
 
 def _seed(q: Any) -> int:
     """PyTorch's users expect torch.manual_seed to govern dropout."""
-    generator = getattr(library_of(q), "_torch", None)
-    return int(generator.randint(2**62, ())) if generator else secrets.randbits(64)
+    return int(sys.modules["torch"].randint(2**62, ())) if hasattr(q, "requires_grad") else secrets.randbits(64)
 
 
 def _with_splits(problem: fmha.Problem, splits: int | None) -> fmha.Problem:
@@ -303,13 +307,19 @@ def _with_splits(problem: fmha.Problem, splits: int | None) -> fmha.Problem:
         raise ArgumentError(f"num_splits is {splits!r}, but must be an int")
     if splits is None or splits < 1:
         problem.check()
-        worthwhile = problem.eff_q <= _LONGEST_SPLIT_QUERY and problem.eff_k >= 2 * _SHORTEST_SPLIT
-        # The built-in kernels share a tile among a group's heads even under a mask or a bias.
-        unmasked = replace(problem, mask_type=0, bias_type=0)
-        splits = min(_heuristic_splits(unmasked), problem.eff_k // _SHORTEST_SPLIT) if worthwhile else 1
-    return (
-        problem if splits == 1 else replace(problem, api_family="fwd_splitkv", requested_family=None, num_splits=splits)
-    )
+        group = problem.nhead_q // problem.nhead_k
+        splits = (
+            1
+            if problem.has_dropout
+            else _usual_splits(problem.batch * problem.nhead_k, group * problem.eff_q, problem.eff_k)
+        )
+    if splits == 1:
+        return problem
+    return replace(problem, api_family="fwd_splitkv", requested_family=None, num_splits=splits)
 
 
-_heuristic_splits = lru_cache(1024)(fmha.num_splits)
+def _usual_splits(groups: int, rows: int, keys: int) -> int:
+    """As many as fill the GPU once. Unlike `fmha.num_splits` this heeds the keys, so that splits are whole tiles."""
+    workgroups, tiles = groups * tile_count(max(rows, 1), _TILE), tile_count(keys, _TILE)
+    most = min(2 * MULTIPROCESSORS // workgroups, keys // _SHORTEST_SPLIT, MAX_SPLITS)
+    return tile_count(tiles, tile_count(tiles, most)) if most > 1 and rows <= _MOST_SPLIT_ROWS else 1

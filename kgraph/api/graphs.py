@@ -109,7 +109,7 @@ def plan(
         raise ArgumentError(f"kg.plan takes a kg.Gemm, a kg.Attention or a KernelGraph, not {type(problem).__name__}")
     storage = dense_storage(problem)
     kernel, reason = choose_kernel(problem, storage, get_target(target or DEFAULT_TARGET), tile)
-    stage = Stage(kernel.build(), pipeline, storage)
+    stage = Stage(kernel(), pipeline, storage)
     scalars = {p.name: getattr(problem, p.name) for p in stage.graph.kernel.parameters if not p.is_tensor}
     return Plan._of(stage, reasons=[reason], sizes=fixed_sizes(problem), defaults=scalars, may_alias=IN_PLACE_INPUTS)
 

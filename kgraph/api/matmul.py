@@ -11,10 +11,8 @@ import numpy as np
 
 from kgraph.api.graphs import pipeline_for
 from kgraph.errors import ArgumentError
-from kgraph.graph.parameters import Storage
-from kgraph.kernels.gemm import GemmKernel
 from kgraph.planning.gemm import IN_PLACE_INPUTS, Gemm, choose_kernel
-from kgraph.planning.stage import Stage
+from kgraph.planning.stage import lowered
 from kgraph.runtime.arrays import Form, common_device, describe, library_of
 from kgraph.runtime.calls import Call
 from kgraph.targets import DEFAULT_TARGET, get_target
@@ -98,15 +96,8 @@ def _prepare(
     problem = Gemm(m, n, k, dtype, batch=tuple(batch), activation=activation, out_dtype=result.dtype, **terms)
     storage = {name: form.storage for name, form in forms.items()}
     kernel, _ = choose_kernel(problem, storage, get_target(target or DEFAULT_TARGET), tile)
-    stage = _lowered(kernel, tuple(storage.items()), target, num_stages)
+    stage = lowered(kernel, pipeline_for(target, num_stages), tuple(storage.items()))
     return _Prepared(stage._call(forms, {}, IN_PLACE_INPUTS), result)
-
-
-@lru_cache(256)
-def _lowered(
-    kernel: GemmKernel, storage: tuple[tuple[str, Storage], ...], target: str | None, stages: int | None
-) -> Stage:
-    return Stage(kernel.build(), pipeline_for(target, stages), dict(storage))
 
 
 def _as_batched_matrices(forms: dict[str, Form]) -> tuple[dict[str, Form], Form]:

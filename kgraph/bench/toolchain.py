@@ -62,8 +62,8 @@ def _prepare(task: str, a: np.ndarray, b: np.ndarray) -> Callable[[], Any]:
         return lambda: triton_gemm.interpret(a, b, TILE) if task == "triton_interpreter" else triton_gemm.compile(TILE)
     if task == "compile":
         require("cuda.bindings.nvrtc", "compiling", "'kgraph-toolkit[cuda]'")
-        return lambda: compile(_KERNEL.build())
-    graph = _KERNEL.build() if task == "tiles" else plan(_KERNEL.build()).stages[0].graph
+        return lambda: compile(_KERNEL())
+    graph = _KERNEL() if task == "tiles" else plan(_KERNEL()).stages[0].graph
     return lambda: simulate(graph, a, b)
 
 

@@ -1,10 +1,8 @@
 """`kgraph gemm`."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
-import typer
 from typer import Argument, Option
 
 
@@ -25,7 +23,7 @@ def gemm(
 ) -> None:
     """Plan a GEMM, run it on the GPU or else in the simulator, and check it against a reference."""
     import kgraph as kg
-    from kgraph.cli.trial import try_gemm
+    from kgraph.cli.trial import report, try_gemm
     from kgraph.files import write_atomically
 
     problem = kg.Gemm(m, n, k, dtype, layout, batch=batch)
@@ -34,16 +32,6 @@ def gemm(
         plan.stages[0].graph.draw(picture)
     if source:
         write_atomically(source, plan.stages[0].source())
-    trial = try_gemm(problem, plan) if run else None
-    if as_json:
-        described = {"m": m, "n": n, "k": k, "batch": batch, "dtype": problem.dtype, "layout": problem.layout}
-        print(
-            json.dumps(
-                {"problem": described, "plan": plan.explain().splitlines(), "run": trial and vars(trial)}, indent=2
-            )
-        )
-    else:
-        print(f"GEMM {f'{batch} x ' * (batch != 1)}{m} x {n} x {k}, {problem.dtype}, layout {problem.layout}")
-        print(plan.explain(), *([trial] if trial else []), sep="\n")
-    if trial and not trial.correct:
-        raise typer.Exit(1)
+    described = {"m": m, "n": n, "k": k, "batch": batch, "dtype": problem.dtype, "layout": problem.layout}
+    heading = f"GEMM {f'{batch} x ' * (batch != 1)}{m} x {n} x {k}, {problem.dtype}, layout {problem.layout}"
+    report(described, heading, plan, try_gemm(problem, plan) if run else None, as_json)

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import json
 import math
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import ml_dtypes
 import numpy as np
+import typer
 
+from kgraph.analysis.binding import Sizes
 from kgraph.dtypes import as_dtype
 from kgraph.errors import LimitError, ToolError
+from kgraph.planning import fmha
 from kgraph.planning.gemm import Gemm, fixed_sizes
 from kgraph.planning.plan import Plan
 from kgraph.runtime import driver
 from kgraph.runtime.buffers import DeviceArray, median_seconds
 from kgraph.sim.run import check_affordable
+from kgraph.targets import DEFAULT_TARGET
 
 _CHECKED_ROWS = 256
 
@@ -41,54 +47,107 @@ class Trial:
         )
 
 
-def _gpu_for(plan: Plan) -> driver.Device | None:
+def _gpu_for(plan: Plan, sizes: Sizes, elements: int, dtype: np.dtype[Any]) -> driver.Device | None:
+    """The GPU, if there is one of the plan's target. Refuses a run that fits neither it nor the simulator."""
     try:
         gpu = driver.device(0)
     except ToolError:
-        return None
-    return gpu if gpu.target == plan.stages[0].graph.kernel.target else None
-
-
-def try_gemm(problem: Gemm, plan: Plan) -> Trial:
-    gpu, dtype, random = _gpu_for(plan), as_dtype(problem.dtype).numpy, np.random.default_rng(0)
-    shapes = (problem.m, problem.k), (problem.k, problem.n), (problem.m, problem.n)
-    if gpu is None:
-        try:
-            check_affordable(plan.stages[0].graph, fixed_sizes(problem))
-        except LimitError as limit:
-            raise LimitError(f"{limit}. With --no-run, any size can be planned") from None
-    elif math.prod(problem.batch_shape) * sum(map(math.prod, shapes)) * dtype.itemsize > gpu.memory_bytes:
-        raise LimitError(f"the matrices do not fit in the memory of {gpu.name}. With --no-run, any size can be planned")
-
-    def matrix(rows: int, columns: int, order: str) -> np.ndarray:
-        stored = (*problem.batch_shape, *((rows, columns) if order == "r" else (columns, rows)))
-        values = random.standard_normal(stored, np.float32).astype(dtype)
-        return values if order == "r" else values.swapaxes(-1, -2)
-
+        gpu = None
     try:
-        a, b, out = (matrix(*shape, order) for shape, order in zip(shapes, problem.layout, strict=True))
+        if gpu is None or gpu.target != DEFAULT_TARGET:
+            for stage in plan.stages:
+                check_affordable(stage.graph, sizes)
+            return None
+        if elements * dtype.itemsize > gpu.memory_bytes:
+            raise LimitError(f"the arrays do not fit in the memory of {gpu.name}")
+    except LimitError as limit:
+        raise LimitError(f"{limit}. With --no-run, any size can be planned") from None
+    return gpu
+
+
+def _random(shapes: Sequence[Sequence[int]], dtype: np.dtype[Any]) -> list[np.ndarray]:
+    generator = np.random.default_rng(0)
+    try:
+        return [generator.standard_normal(shape, np.float32).astype(dtype) for shape in shapes]
     except MemoryError:
-        raise LimitError(
-            "the matrices do not fit in this machine's memory; with --no-run, any size can be planned"
-        ) from None
+        raise LimitError("the arrays do not fit in memory. With --no-run, any size can be planned") from None
+
+
+def _trial(
+    plan: Plan,
+    gpu: driver.Device | None,
+    arrays: Sequence[np.ndarray],
+    operations: int,
+    reference: Callable[[np.ndarray], np.ndarray],
+    tolerance: float,
+) -> Trial:
+    """The last array is the output. `reference` gives some of its rows, in float64."""
+    out = arrays[-1]
     out[...] = np.nan
-    seconds, tflops = _run(plan, gpu, a, b, out), None
     if gpu:
-        tflops = 2 * out.size * problem.k / seconds / 1e12
-    rows = random.permutation(problem.m)[:_CHECKED_ROWS]
-    reference = a[..., rows, :].astype(np.float64) @ b.astype(np.float64)
-    error = float(np.linalg.norm(out[..., rows, :].astype(np.float64) - reference) / (np.linalg.norm(reference) or 1))
-    tolerance = max(float(ml_dtypes.finfo(dtype).eps), 1e-6 * math.sqrt(problem.k))
+        on_gpu = [DeviceArray(array) for array in arrays]
+        workspace = DeviceArray(np.empty(plan.workspace.total_bytes, np.uint8), upload=False)
+        seconds = median_seconds(lambda: plan(*on_gpu, workspace=workspace))
+        on_gpu[-1].copy_back()
+    else:
+        start = time.perf_counter()
+        plan(*arrays)
+        seconds = time.perf_counter() - start
+    rows = np.random.default_rng(0).permutation(out.shape[-2])[:_CHECKED_ROWS]
+    expected = reference(rows)
+    error = float(np.linalg.norm(out[..., rows, :].astype(np.float64) - expected) / (np.linalg.norm(expected) or 1))
+    tolerance = max(tolerance, float(ml_dtypes.finfo(out.dtype).eps))
     correct = error < tolerance and not np.isnan(out).any()
+    tflops = operations / seconds / 1e12 if gpu else None
     return Trial(gpu.name if gpu else "simulator", seconds, tflops, error, tolerance, bool(correct))
 
 
-def _run(plan: Plan, gpu: driver.Device | None, *arrays: Any) -> float:
-    if gpu is None:
-        start = time.perf_counter()
-        plan(*arrays)
-        return time.perf_counter() - start
-    on_gpu = [DeviceArray(array) for array in arrays]
-    seconds = median_seconds(lambda: plan(*on_gpu))
-    on_gpu[-1].copy_back()
-    return seconds
+def try_gemm(problem: Gemm, plan: Plan) -> Trial:
+    (m, n, k), dtype = (problem.m, problem.n, problem.k), as_dtype(problem.dtype).numpy
+    sides = zip(((m, k), (k, n), (m, n)), problem.layout, strict=True)
+    shapes = [(*problem.batch_shape, *shape[:: 1 if order == "r" else -1]) for shape, order in sides]
+    gpu = _gpu_for(plan, fixed_sizes(problem), sum(map(math.prod, shapes)), dtype)
+    stored = zip(_random(shapes, dtype), problem.layout, strict=True)
+    a, b, out = (array if order == "r" else array.swapaxes(-1, -2) for array, order in stored)
+
+    def reference(rows: np.ndarray) -> np.ndarray:
+        return a[..., rows, :].astype(np.float64) @ b.astype(np.float64)
+
+    return _trial(plan, gpu, (a, b, out), 2 * out.size * k, reference, 1e-6 * math.sqrt(k))
+
+
+def try_attention(problem: fmha.Problem, plan: Plan) -> Trial:
+    p, dtype = problem, as_dtype(problem.data_type).numpy
+    queries, keys = (p.batch, p.nhead_q, p.seqlen_q), (p.batch, p.nhead_k, p.seqlen_k)
+    shapes = [(*queries, p.hdim_q), (*keys, p.hdim_q), (*keys, p.hdim_v), (*queries, p.hdim_v)]
+    gpu = _gpu_for(plan, plan._interface.sizes, sum(map(math.prod, shapes)), dtype)
+    q, k, v, out = _random(shapes, dtype)
+
+    def reference(rows: np.ndarray) -> np.ndarray:
+        distance = np.arange(p.seqlen_k) - rows[:, None] - (p.seqlen_k - p.seqlen_q) * (p.mask_type == "bottom_right")
+        left, right = (
+            np.inf if side < 0 or p.mask_type == "no_mask" else side
+            for side in (p.window_size_left, p.window_size_right)
+        )
+        expected = np.empty((*queries[:2], len(rows), p.hdim_v))
+        for b, h in np.ndindex(queries[:2]):
+            own_keys, own_values = (x[b, h * p.nhead_k // p.nhead_q].astype(np.float64) for x in (k, v))
+            weights = np.exp(q[b, h, rows].astype(np.float64) @ own_keys.T / math.sqrt(p.hdim_q))
+            weights *= (-left <= distance) & (distance <= right)
+            expected[b, h] = weights @ own_values / np.maximum(weights.sum(1, keepdims=True), 1e-300)
+        return expected
+
+    return _trial(plan, gpu, (q, k, v, out), p.num_ops // (1 if p.mask_type == "no_mask" else 2), reference, 1e-5)
+
+
+def report(description: dict[str, Any], heading: str, plan: Plan, trial: Trial | None, as_json: bool) -> None:
+    if as_json:
+        print(
+            json.dumps(
+                {"problem": description, "plan": plan.explain().splitlines(), "run": trial and vars(trial)}, indent=2
+            )
+        )
+    else:
+        print(heading, plan.explain(), *([trial] if trial else []), sep="\n")
+    if not plan.is_valid or (trial and not trial.correct):
+        raise typer.Exit(1)

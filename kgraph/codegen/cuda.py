@@ -9,13 +9,13 @@ from kgraph.codegen.expressions import FLOAT_CALLS
 from kgraph.codegen.walk import MEMORY_TYPES, Walk
 from kgraph.errors import GraphError
 from kgraph.graph import dims, ops
-from kgraph.graph.descriptors import SWIZZLE_SPANS, MatrixDescriptor
+from kgraph.graph.descriptors import CHUNK, SWIZZLE_SPANS, MatrixDescriptor
 from kgraph.graph.expr import Expr
 from kgraph.graph.indexing import ELEMENT, LANE, WAVE
 from kgraph.graph.kernel import KernelGraph
 from kgraph.targets import target_of
 
-_BUILT_IN = ("min", "max", "fmaf", "atomicAdd", "shared_memory", *FLOAT_CALLS.values())
+_BUILT_IN = ("min", "max", "fmaf", "shared_memory", *FLOAT_CALLS.values())
 
 
 class CudaKernel(Walk):
@@ -94,6 +94,8 @@ class CudaKernel(Walk):
             case ops.Commit():
                 line(f"{payload.queue}_commit();")
             case ops.Wait():
+                if self._follows_arithmetic(op):
+                    line("keep_order();")
                 line(f"{payload.queue}_wait<{payload.pending}>();")
                 self._pin(op)
             case ops.InitBarrier():
@@ -131,8 +133,18 @@ class CudaKernel(Walk):
                 self.section(tag)
         self._team = outer
 
+    def _follows_arithmetic(self, wait: int) -> bool:
+        """Whether tiles were worked on since the last product was issued or waited for."""
+        control, section = self.graph.control, self.flow.siblings[wait]
+        for op in reversed(section[: section.index(wait)]) if control[wait].queue is ops.Queue.MATRIX else ():
+            if getattr(control[op], "queue", None) is ops.Queue.MATRIX:
+                return False
+            if isinstance(control[op], ops.Assign) and self.graph.shape(self.graph.mapper.need(op, "dest")):
+                return True
+        return False
+
     def _pin(self, op: int) -> None:
-        for link in self.graph.mapper.of_op(op):
+        for link in (link for link in self.graph.mapper.of_op(op) if link.role == "dest"):
             self.source.line(f"pin({self.source.name_of(link.dimension)}{'.word' * self.is_packed(link.dimension)});")
 
     def _exchange(self, op: int, payload: ops.Exchange) -> None:
@@ -163,7 +175,7 @@ class CudaKernel(Walk):
             if isinstance(value, Expr):
                 return self.words(self.graph.mapper.need(op, role), self.indexer.resolve(value))
             fields = f"{value.leading_offset}, {value.stride_offset}, {SWIZZLE_SPANS.index(value.swizzle) + 1}"
-            return f"descriptor<{fields}>({self.name(op, role)}, {self.text(value.start)})"
+            return f"descriptor<{fields}>({self.name(op, role)}, {self.text(value.start // CHUNK)})"
 
         transposes = [value.transposed for value in (payload.lhs, payload.rhs) if isinstance(value, MatrixDescriptor)]
         instruction = target_of(self.graph).instructions[payload.instruction]

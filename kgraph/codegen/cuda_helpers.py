@@ -114,6 +114,14 @@ DEVICE void wait_barrier(MBarrier* barrier, int parity) {
     "matrix_wait": """
 template <int N>
 DEVICE void matrix_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(N) : "memory"); }""",
+    "keep_order": """
+// Ends a basic block. Without it ptxas moves a wait above the arithmetic that was to run before it.
+DEVICE void keep_order() {
+  asm volatile("{ .reg .pred p; .reg .u32 now; AGAIN: mov.u32 now, %clock; setp.eq.u32 p, now, 0; @p bra.uni AGAIN; }");
+}""",
+    "atomic_add": """
+DEVICE void atomic_add(float* to, float x) { asm volatile("red.global.add.f32 [%0], %1;" :: "l"(to), "f"(x)); }
+DEVICE void atomic_add(int* to, int x) { asm volatile("red.global.add.s32 [%0], %1;" :: "l"(to), "r"(x)); }""",
     "store_commit": 'DEVICE void store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }',
     "store_wait": """
 template <int N>
@@ -131,8 +139,10 @@ template <class R, int N> DEVICE void pin(R (&tile)[N]) {
   for (int e = 0; e < N; ++e) pin(tile[e]);
 }""",
     "descriptor": """
-template <u64 LEADING, u64 STRIDE, u64 SWIZZLE> DEVICE u64 descriptor(const void* buffer, u32 start) {
-  return (address_of(buffer) + start & 0x3FFFF) >> 4 | LEADING >> 4 << 16 | STRIDE >> 4 << 32 | SWIZZLE << 62;
+// `start` counts 16 bytes from the buffer, so that each instruction's descriptor costs one addition.
+template <u32 LEADING, u64 STRIDE, u64 SWIZZLE> DEVICE u64 descriptor(const void* buffer, u32 start) {
+  const u32 low = (address_of(buffer) & 0x3FFFF) / 16 + (LEADING / 16 << 16) + start;
+  return low | STRIDE / 16 << 32 | SWIZZLE << 62;
 }""",
 }
 _EIGHT_BIT = """DEVICE float widen({name} x) {{

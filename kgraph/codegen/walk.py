@@ -158,10 +158,11 @@ class Walk:
             self.indexer.resolve(control[control.section(op, kind)[0]].expression)
             for kind in (edges.Initialize, edges.ForLoopIncrement)
         )
-        local = {iterator: name}
+        local, waits = {iterator: name}, any(isinstance(control[o], ops.WaitBarrier) for o in control.inside(op))
+        pragma = [UNROLL] if loop.unroll else [f"{UNROLL} 1"] if waits else []
         start, condition = self.printer(first), self.printer(self.indexer.resolve(loop.condition), local)
         header = f"for (int {name} = {start}; {condition}; {name} = {self.printer.narrow(following, local)})"
-        with source.block(*([UNROLL] if loop.unroll else []), header, names={iterator: name, trip: name}):
+        with source.block(*pragma, header, names={iterator: name, trip: name}):
             self.section(op)
 
     def _given(self, op: int, dimension: int, value: Expr) -> None:
@@ -280,7 +281,7 @@ class Walk:
         cell, dtype = f"{self.name(op, payload.memory)}[{self.printer(address.offset)}]", self.dtype(memory)
         if isinstance(payload, ops.Store):
             value = f"narrow<{dtype}>({register})" if dtype.is_narrow_float else register
-            self._guarded(address.valid, f"atomicAdd(&{cell}, {value});" if payload.atomic else f"{cell} = {value};")
+            self._guarded(address.valid, f"atomic_add(&{cell}, {value});" if payload.atomic else f"{cell} = {value};")
             return
         value = f"widen({cell})" if dtype.is_narrow_float else cell
         value = (

@@ -170,4 +170,7 @@ class _Port:
         value = getattr(self.solver.graph[self.tag], name)
         if value is None:
             raise GraphError(f"{self.solver.graph.describe(self.tag)} needs a {name} for its edge's formula")
+        return self.resolve(value)
+
+    def resolve(self, value: Any) -> Expr:
         return self.solver.resolve(as_expr(value))

@@ -46,6 +46,7 @@ class Port(Protocol):
     def size(self) -> Expr: ...
     @property
     def stride(self) -> Expr: ...
+    def resolve(self, value: Size) -> Expr: ...
 
 
 Ports = abc.Sequence[Port]
@@ -207,11 +208,15 @@ class PiecewiseAffineJoin(_ManyToOne):
     def combine(self, sources: Ports) -> Expr:
         if any(len(strides) != len(sources) for strides in self.strides):
             raise GraphError(f"PiecewiseAffineJoin needs two lists of {len(sources)} strides")
+        resolve = sources[0].resolve
         pieces = [
-            sum((source.index * stride for source, stride in zip(sources, strides, strict=True)), as_expr(initial))
+            sum(
+                (source.index * resolve(stride) for source, stride in zip(sources, strides, strict=True)),
+                resolve(initial),
+            )
             for strides, initial in zip(self.strides, self.initial, strict=True)
         ]
-        return where(_on_operands(as_expr(self.condition), sources), *pieces)
+        return where(_on_operands(resolve(self.condition), sources), *pieces)
 
 
 @dataclass(frozen=True)
@@ -228,7 +233,7 @@ class Lookup(IndexEdge):
         super().check_arity(inputs, outputs or 1)  # a constant reads nothing
 
     def reverse(self, sources: Ports, targets: Ports, which: int) -> Expr:
-        return _on_operands(self.expression, sources)
+        return _on_operands(targets[0].resolve(self.expression), sources)
 
 
 class Forget(IndexEdge):

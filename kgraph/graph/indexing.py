@@ -134,7 +134,7 @@ class Indexer:
     def typed(self, leaf: Expr) -> Expr:
         if leaf.data in self._symbols:
             return self._symbols[leaf.data]
-        return leaf if leaf.data.startswith("%") else symbol(leaf.data, lo=0, hi=MAX_AXIS)
+        return leaf if leaf.data[0] in "%$" else symbol(leaf.data, lo=0, hi=MAX_AXIS)
 
     def source(self, tag: int) -> Expr | None:
         """The value of a dimension that a thread holds or is given, rather than derives through edges."""

@@ -397,7 +397,10 @@ class Commit(Operation):
 
 @dataclass(frozen=True)
 class Wait(Operation):
-    """Waits until at most `pending` committed groups are unfinished. Tiles mapped as "dest" are then ready."""
+    """Waits until at most `pending` committed groups are unfinished.
+
+    Tiles mapped as "dest" are then ready, and buffers mapped as dims.LDS are no longer read.
+    """
 
     queue: Queue
     pending: int = 0

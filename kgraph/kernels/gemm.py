@@ -13,7 +13,10 @@ from kgraph.kernels.activations import Activation
 
 @dataclass(frozen=True)
 class GemmKernel:
-    """out = activation(alpha * a @ b + beta * c + bias) + residual, with only the terms named in `extras`."""
+    """out = activation(alpha * a @ b + beta * c + bias) + residual, with only the terms named in `extras`.
+
+    Calling it builds its graph.
+    """
 
     dtype: DType
     out_dtype: DType
@@ -22,7 +25,7 @@ class GemmKernel:
     extras: frozenset[str] = frozenset()  # of alpha, c (with beta), bias and residual
     activation: Activation | None = None
 
-    def build(self) -> KernelGraph:
+    def __call__(self) -> KernelGraph:
         tile_m, tile_n, tile_k = self.tile
 
         @lang.kernel(**self._declarations())

@@ -65,8 +65,9 @@ class Value:
 
     def dimension_in(self, trace: Trace) -> int | None:
         """The one dimension that this value is, or is a multiple of."""
-        refs = self._expr.refs
-        return refs[0] if trace is self._trace and len(refs) == 1 else None
+        terms, constant = self._expr.terms()
+        (term, *others) = [*terms] or [self._expr]
+        return term.data if trace is self._trace and term.op == "ref" and not (others or constant) else None
 
     __add__, __radd__, __iadd__ = _operator("add"), _operator("add", swap=True), _in_place("add")
     __sub__, __rsub__, __isub__ = _operator("sub"), _operator("sub", swap=True), _in_place("sub")

@@ -11,7 +11,7 @@ from kgraph.graph.effects import Effects
 from kgraph.graph.kernel import KernelGraph
 from kgraph.graph.parameters import Access
 from kgraph.passes.base import kernel_pass
-from kgraph.transforms.editing import add_op, insert_before
+from kgraph.transforms.editing import add_op, detach, insert_before
 
 Storages = frozenset[int]
 
@@ -45,10 +45,7 @@ class _Placer:
     def __init__(self, flow: Dataflow) -> None:
         self.flow, self.graph = flow, flow.graph
         self.shared = frozenset(tag for tag in list(flow.writers) if self._is_handed_over(tag))
-        self.queued_reads = dict.fromkeys(ops.Queue, frozenset[int]())
-        for op in flow.order:
-            if queue := self._queue(op):
-                self.queued_reads[queue] |= flow.effects[op].reads & self.shared
+        self.stored_from = flow.combined(flow.find(ops.StoreTileFromLDS)).reads & self.shared
 
     def _is_handed_over(self, tag: int) -> bool:
         graph, writers = self.graph, self.flow.writers[tag]
@@ -60,11 +57,26 @@ class _Placer:
             isinstance(graph.control[op], ops.Store) for op in writers
         )
 
-    def _queue(self, op: int) -> ops.Queue | None:
+    def _is_asynchronous(self, op: int) -> bool:
         payload = self.graph.control[op]
-        if isinstance(payload, ops.TensorContraction) and payload.instruction:
-            return ops.Queue.MATRIX
-        return ops.Queue.STORE if isinstance(payload, ops.StoreTileFromLDS) else None
+        return isinstance(payload, ops.StoreTileFromLDS) or bool(getattr(payload, "instruction", None))
+
+    def _read_until(self, wait: int) -> Storages:
+        if self.graph.control[wait].queue is ops.Queue.STORE:
+            return self.stored_from
+        return self.shared & {link.dimension for link in self.graph.mapper.of_op(wait)}
+
+    def _joins_earlier_barrier(self, wait: int) -> bool:
+        """Move a wait for stores ahead of a barrier that is there anyway, to save it one of its own."""
+        control, section = self.graph.control, self.graph.control.section(self.flow.parent[wait])
+        earlier = section[: section.index(wait)] if control[wait].queue is ops.Queue.STORE and wait in section else []
+        for op in reversed(earlier):
+            if any(isinstance(control[inner], ops.StoreTileFromLDS) for inner in control.walk(op)):
+                return False
+            if isinstance(control[op], ops.Barrier):
+                insert_before(self.graph, op, [detach(self.graph, wait)])
+                return True
+        return False
 
     def place(self, op: int, state: _Unsynced) -> _Unsynced:
         """Add the barriers that `op` needs, and give the state after it."""
@@ -74,20 +86,20 @@ class _Placer:
             return _Unsynced(unfenced=state.unfenced)
         if payload == ops.Fence(ops.FenceKind.PROXY):
             return state._replace(unfenced=frozenset())
-        if isinstance(payload, ops.Wait):  # the queue's reads last until here
-            return state | _Unsynced(read=self.queued_reads[payload.queue])
+        if isinstance(payload, ops.Wait):
+            return state if self._joins_earlier_barrier(op) else state | _Unsynced(read=self._read_until(op))
         if control.sections(op) and uses.writes:
             after = self._through(op, state)
             if isinstance(payload, ops.ForLoopOp | ops.DoWhileOp):
                 after |= self._through(op, after)
             return after | state
         inner = list(control.walk(op))
-        fence = any(self._queue(o) and self.flow.effects[o].reads & state.unfenced for o in inner)
+        fence = any(self._is_asynchronous(o) and self.flow.effects[o].reads & state.unfenced for o in inner)
         if fence or uses.conflicts(Effects(state.read, state.written)):
             added = [add_op(self.graph, ops.Fence(ops.FenceKind.PROXY))] if fence else []
             insert_before(self.graph, op, [*added, add_op(self.graph, ops.Barrier())])
             state = _Unsynced(unfenced=frozenset() if fence else state.unfenced)
-        waited = [self.queued_reads[control[o].queue] for o in inner if isinstance(control[o], ops.Wait)]
+        waited = [self._read_until(o) for o in inner if isinstance(control[o], ops.Wait)]
         return state | _Unsynced(uses.reads.union(*waited), uses.writes, uses.writes)
 
     def _through(self, op: int, entry: _Unsynced) -> _Unsynced:

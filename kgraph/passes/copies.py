@@ -106,7 +106,7 @@ def _align(graph: KernelGraph, buffer: int) -> None:
 
 @kernel_pass
 def select_bulk_copies(graph: KernelGraph) -> None:
-    """Let the copy engine (TMA) fill the buffers of products, with no registers in between.
+    """Let the copy engine (TMA) fill the buffers of a kernel that has products, with no registers in between.
 
     a = load; buffer = a   becomes   buffer = bulk load
     """
@@ -115,8 +115,7 @@ def select_bulk_copies(graph: KernelGraph) -> None:
     for store in flow.find(ops.StoreLDSTile):
         tile, buffer = (graph.mapper.need(store, role) for role in (dims.MacroTile, dims.LDS))
         load = flow.definition(tile)
-        feeds_products = all(isinstance(graph.control[op], ops.TensorContraction) for op in flow.readers[buffer])
-        if not (load and isinstance(graph.control[load], ops.LoadTiled) and feeds_products):
+        if not (load and isinstance(graph.control[load], ops.LoadTiled) and flow.find(ops.TensorContraction)):
             continue
         user = graph.mapper.need(load, dims.User)
         try:

@@ -120,13 +120,10 @@ class _Layouts:
 
     def _accumulator(self, product: int) -> LaneMap:
         payload = self.graph.coordinates[self.graph.mapper.need(product, "dest")]
-        if name := self.graph.control[product].instruction:
-            return self._covering(self.target.instructions[name].accumulator, name, payload.sizes)
+        if instruction := self.target.instructions.get(self.graph.control[product].instruction):
+            groups = instruction.groups(payload.sizes[0], self.threads)
+            return instruction.accumulator.repeated(payload.sizes, groups, instruction.threads)
         return _spread(payload.sizes, self.threads, payload.sub_tile_sizes or (1, 1), THREADS_ACROSS)
-
-    def _covering(self, fragment: LaneMap, instruction: str, shape: tuple[int, ...]) -> LaneMap:
-        group = self.target.instructions[instruction].threads
-        return fragment.repeated(shape, self.threads // group, group)
 
     def _coalesced(self, tile: int, axis: int) -> LaneMap:
         payload = self.graph.coordinates[tile]
@@ -174,8 +171,9 @@ class _Layouts:
             if isinstance(graph.coordinates[tile], dims.LDS):
                 continue
             if payload.instruction:
-                fragment = self.target.instructions[payload.instruction].lhs
-                wanted[role] = tile, self._covering(fragment, payload.instruction, graph.shape(tile))
+                instruction, shape = self.target.instructions[payload.instruction], graph.shape(tile)
+                down, _ = instruction.groups(shape[0], self.threads)
+                wanted[role] = tile, instruction.lhs.repeated(shape, (down, 1), instruction.threads)
             else:
                 in_runs = (graph.coordinates[graph.mapper.need(op, "dest")].sub_tile_sizes or (1, 1))[side] > 1
                 depth = register(graph.shape(tile)[1 - side], _OUTERMOST if in_runs else 0)

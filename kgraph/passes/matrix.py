@@ -51,7 +51,9 @@ def _instruction_for(indexer: Indexer, product: int) -> MatrixInstruction:
     typed = [instruction for instruction in target.instructions.values() if instruction.dtype is dtype]
     if not typed:
         raise NotApplicable(f"{target.name} has no matrix instruction for {dtype}")
-    fitting = [i for i in typed if not (threads % i.threads or m % (i.m * threads // i.threads) or n % i.n or k % i.k)]
+    fitting = [
+        i for i in typed if not (threads % i.threads or m % i.m or n % (i.n * i.groups(m, threads)[1]) or k % i.k)
+    ]
     if not fitting:
         least = typed[0]
         raise NotApplicable(
@@ -97,7 +99,8 @@ def lower_product(graph: KernelGraph, product: int) -> None:
     payload = graph.control[product]
     instruction = target_of(graph).instructions[payload.instruction]
     (m, n), steps = graph.shape(graph.mapper.need(product, "dest")), _depth(graph, product) // instruction.k
-    groups = compute_threads(graph) // instruction.threads
+    down, across = instruction.groups(m, compute_threads(graph))
+    column_blocks = n // (instruction.n * across)
 
     def trips(count: int, name: str) -> Expr:
         if count == 1:
@@ -107,12 +110,9 @@ def lower_product(graph: KernelGraph, product: int) -> None:
         return ref(dimension)
 
     step = trips(steps, "step")
-    row_block, column_block = (
-        trips(m // (instruction.m * groups), "row_block"),
-        trips(n // instruction.n, "column_block"),
-    )
+    row_block, column_block = trips(m // (instruction.m * down), "row_block"), trips(column_blocks, "column_block")
     indexer = Indexer(graph)
-    group = indexer.thread // instruction.threads if groups > 1 else ZERO
+    group = indexer.thread // instruction.threads
 
     def operand(side: int, outer: Expr) -> MatrixDescriptor | Expr:
         source = graph.mapper.need(product, SIDES[side])
@@ -122,9 +122,10 @@ def lower_product(graph: KernelGraph, product: int) -> None:
         offset = indexer.address(source, corner if _outer_is_rows(graph, product, side) else corner[::-1]).offset
         return replace(_descriptor(indexer, product, side, instruction), start=offset * instruction.dtype.bytes)
 
-    lhs, rhs = operand(0, (row_block * groups + group) * instruction.m), operand(1, column_block * instruction.n)
+    lhs = operand(0, (row_block * down + group * int(down > 1)) * instruction.m)
+    rhs = operand(1, (column_block * across + group * int(across > 1)) * instruction.n)
     assert isinstance(rhs, MatrixDescriptor)
-    first = (row_block * (n // instruction.n) + column_block) * instruction.accumulator.registers
+    first = (row_block * column_blocks + column_block) * instruction.accumulator.registers
     accumulate = indexer.resolve(payload.accumulate | (step > 0))
     graph.control[product] = ops.Multiply(instruction.name, accumulate, first, lhs, rhs)
 

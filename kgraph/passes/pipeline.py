@@ -15,7 +15,7 @@ class Step:
     """A pass with its options. A kernel stays right without any step that is `optimising`."""
 
     run: Callable[..., KernelGraph]
-    options: Mapping[str, Any] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False)
     optimising: bool = True
 
     @property

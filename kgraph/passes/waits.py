@@ -9,6 +9,7 @@ from kgraph.graph.expr import ref
 from kgraph.graph.kernel import KernelGraph
 from kgraph.passes.base import kernel_pass
 from kgraph.passes.channels import add_channels, stages_of, steps_with, unsynchronised_copies
+from kgraph.passes.staging import SIDES, is_buffer
 from kgraph.transforms import for_loop_coords
 from kgraph.transforms.editing import add_op, append, copy_tree, detach, insert_after, insert_before, update_op
 from kgraph.transforms.loops import loop_range
@@ -66,7 +67,7 @@ class _Section:
 
     def _clash(self, product: int, op: int) -> bool:
         graph, busy = self.graph, self.flow.effects[product]
-        operands = {graph.mapper.need(product, role) for role in ("lhs", "rhs")}
+        operands = {graph.mapper.need(product, role) for role in SIDES}
         if op in self.releases:
             return any(
                 link.dimension in operands for inner in graph.control.inside(op) for link in graph.mapper.of_op(inner)
@@ -100,7 +101,11 @@ class _Section:
         ready = [mapper.need(product, "dest") for product in done if mapper.need(product, "dest") not in busy]
         freed = [release for release in self.held if not self._blocking(release)]
         self.held = [release for release in self.held if release not in freed]
-        return [self._on_tiles(ops.Wait(ops.Queue.MATRIX, len(self.pending)), ready), *freed]
+        wait = self._on_tiles(ops.Wait(ops.Queue.MATRIX, len(self.pending)), ready)
+        operands = [mapper.need(product, role) for product in done for role in SIDES]
+        for number, buffer in enumerate(tag for tag in operands if is_buffer(self.graph, tag)):
+            mapper.connect(wait, buffer, dims.LDS, number)
+        return [wait, *freed]
 
     def _only_accumulates(self, loop: int) -> bool:
         graph = self.graph

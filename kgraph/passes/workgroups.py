@@ -42,10 +42,10 @@ def distribute_workgroups(graph: KernelGraph, threads: int | None = None) -> Non
 
 
 def default_threads(graph: KernelGraph) -> int:
-    """Products take a group of threads for each 64 rows, as matrix units do; other kernels go by their tiles."""
+    """A group of threads for each 64 rows of the first product; other kernels go by their tiles."""
     products = [graph.shape(graph.mapper.need(op, "dest")) for op in graph.control.find(ops.TensorContraction)]
     if products:
-        rows = math.gcd(*(shape[0] for shape in products))
+        rows = products[0][0]
         return _GROUP * (2 if rows % 128 == 0 else 3 if rows == 192 else 1)
     largest = max((math.prod(graph.shape(tile)) for tile in graph.coordinates.find(dims.MacroTile)), default=1)
     return _GROUP * min(8, 1 << (largest // 8192).bit_length())

@@ -16,7 +16,7 @@ from kgraph.graph.kernel import KernelGraph
 from kgraph.graph.parameters import Parameter
 from kgraph.planning.execution import Execution, Interface
 from kgraph.planning.stage import Stage
-from kgraph.planning.workspace import lay_out
+from kgraph.planning.workspace import Workspace, lay_out
 from kgraph.runtime.arrays import Form, describe
 from kgraph.transforms.editing import add_op, append
 
@@ -30,6 +30,7 @@ class Plan:
     """
 
     is_valid = True
+    workspace = Workspace()
 
     def __init__(
         self,

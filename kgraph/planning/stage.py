@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from kgraph.analysis.binding import Sizes
@@ -31,7 +31,6 @@ class Stage:
     ) -> None:
         self._program, self._pipeline, self._storage = program, pipeline, storage
         self._executable: Executable | None = None
-        self._variants: dict[tuple[Storage, ...], Stage] = {}
         self.name, self.parameters = "kernel", parameters
         self.family: Any = None  # in attention's plans: the family, and the kernel that was selected
         self.kernel: Any = None
@@ -76,11 +75,16 @@ class Stage:
 
     def _call(self, forms: dict[str, Form], sizes: Sizes, may_alias: Collection[str] = ()) -> Call:
         """Arrays that do not meet this kernel's assumptions get the same program, lowered to suit them."""
-        stage, storage = self, {name: form.storage for name, form in forms.items()}
+        stage = self
         if self._adapts and (not self._is_lowered or unmet_assumption(self.graph.kernel, forms)):
-            if (key := tuple(storage.values())) not in self._variants:
-                self._variants[key] = Stage(
-                    self.history[0] if self._is_lowered else self._program, self._pipeline, storage
-                )
-            stage = self._variants[key]
+            program = self.history[0] if isinstance(self._program, KernelGraph) else self._program
+            stage = lowered(program, self._pipeline, tuple((name, form.storage) for name, form in forms.items()))
         return Call(stage.graph, stage._built, forms, sizes, may_alias)
+
+
+@lru_cache(512)
+def lowered(
+    program: KernelGraph | Callable[[], KernelGraph], pipeline: Pipeline, storage: tuple[tuple[str, Storage], ...]
+) -> Stage:
+    """A stage that no caller sees, and so none edits: every call that needs this kernel can share it."""
+    return Stage(program, pipeline, dict(storage))

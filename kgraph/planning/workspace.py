@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from kgraph.graph.sizes import Size, tile_count
 
 ALIGNMENT = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workspace:
+    total_bytes: Size = 0
 
 
 def lay_out(sizes: Mapping[str, Size]) -> tuple[dict[str, Size], Size]:

@@ -61,7 +61,7 @@ def run(
 
 def check_affordable(graph: KernelGraph, sizes: Sizes) -> None:
     """Refuse a simulation that is too large, before anyone makes its arrays."""
-    _affordable_grid(*_bind(graph, {}, sizes), MAX_SECONDS)
+    _affordable_grid(*_bind(graph, {p.name: 1 for p in graph.kernel.parameters if not p.is_tensor}, sizes), MAX_SECONDS)
 
 
 def _affordable_grid(launch: Launch, shapes: dict[str, tuple[int, ...]], max_seconds: float) -> list[int]:

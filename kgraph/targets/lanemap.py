@@ -80,12 +80,12 @@ class LaneMap:
             axes.append(kept)
         return LaneMap.of(*axes)
 
-    def repeated(self, shape: tuple[int, ...], groups: int, group_threads: int) -> LaneMap:
-        """Cover `shape` with copies of this map: down the rows by `groups` of threads, then by more registers."""
-        rows, columns = shape[0] // (self.shape[0] * groups), shape[1] // self.shape[1]
+    def repeated(self, shape: tuple[int, ...], groups: tuple[int, int], group_threads: int) -> LaneMap:
+        """Cover `shape` with copies of this map: by `groups` of threads along one axis, then by more registers."""
+        rows, columns = (size // (own * count) for size, own, count in zip(shape, self.shape, groups, strict=True))
         return LaneMap.of(
-            (register(rows, self.registers * columns), thread(groups, group_threads), *self.axes[0]),
-            (register(columns, self.registers), *self.axes[1]),
+            (register(rows, self.registers * columns), thread(groups[0], group_threads), *self.axes[0]),
+            (register(columns, self.registers), thread(groups[1], group_threads), *self.axes[1]),
         )
 
 

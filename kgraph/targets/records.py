@@ -21,6 +21,11 @@ class MatrixInstruction:
     accumulator: LaneMap
     lhs: LaneMap  # where it is taken from registers
 
+    def groups(self, rows: int, threads: int) -> tuple[int, int]:
+        """How a product's groups of threads stand: down its rows if those are enough, else across its columns."""
+        count = threads // self.threads
+        return (1, count) if rows % (self.m * count) else (count, 1)
+
 
 @dataclass(frozen=True)
 class CopyEngine:

@@ -10,10 +10,11 @@ from kgraph import lang
 from kgraph.dtypes import DType
 from kgraph.graph.sizes import Size, size_symbol
 from kgraph.kernels.attention.scores import Place, Scores
-from kgraph.kernels.attention.sequences import HK, HQ, B, Tokens, integer
+from kgraph.kernels.attention.sequences import HK, HQ, B, Tokens
 from kgraph.kernels.attention.variant import Declarations, Program, Tiling, Variant
 from kgraph.lang.values import Value, as_value
 
+TRANSPOSED = True
 WIDEST_GRADIENT = 128  # columns of dk and of dv that fit in registers together
 
 
@@ -62,40 +63,37 @@ def _dq_dk_dv(variant: Variant, tiling: Tiling, t: Any) -> None:
         dk, dv = lang.zeros(j, own), lang.zeros(j, own)
         first, end = scores.query_range(j)
         for member in lang.loop(group):
-            h = integer(kv_head * group + member)
+            h = kv_head * group + member
             for i in lang.loop(end, tile=tiling.queries, start=first):
                 at, index, present = Place(b, h, i.columns, j.rows), tokens.at(h, i), tokens.holds(i.columns)
                 queries, do = (load(tensor, tokens, h, i, whole) for tensor in (t.q, t.do))
-                lse = _or_unreachable(t.lse.load(index, fill=math.inf, mask=present))
                 product, dp = keys @ queries.T, values @ do.T
+                lse = _or_unreachable(lang.through_shared(t.lse.load(index, mask=present)))
                 modified = scores.modify(product, at)
                 p = scores.exp(modified.scores, lse)
                 with lang.when(scores.is_partly_masked(i.start, i.start + i.size - 1, j, cache.length)):
                     p[...] = lang.where(scores.visible(at, cache.length), p, 0)
-                if not scores.is_plain:  # the bias of a padding row may hold anything
+                if not scores.is_plain:  # a padding row's score may be anything; otherwise its zeros add nothing
                     p[...] = lang.where(i.columns < tokens.length, p, 0)
                 keep = lang.where(scores.kept(at, own.start == 0), t.keep_scale, 0) if variant.dropout else None
-                d = t.d.load(index, mask=present)
                 dv += (p if keep is None else p * keep).astype(variant.dtype) @ narrowed(do, t.do, tokens, h, i)
+                d = lang.through_shared(t.d.load(index, mask=present))
                 ds = modified.to_bias(p * ((dp if keep is None else dp * keep) - d))
                 if variant.dbias:
                     mask = scores.in_sequence(at) & (own.start == 0)
                     t.dbias.store(scores.element(at), lang.where(p == 0, 0, ds), mask)
                 dx = modified.to_product(ds)
                 dx = (lang.where(p == 0, 0, dx) if variant.score_mod else dx).astype(variant.dtype)
+                # dq's longer side is its rows, which the threads share out. It is stored while dk is in flight.
+                is_tall = own.size > i.size and (i.size < 64 or TRANSPOSED)
+                dq = own_keys.T @ dx if is_tall else dx.T @ own_keys
                 dk += dx @ narrowed(queries, t.q, tokens, h, i)
-                _add_dq(t, (j.start // j.size if variant.deterministic else 0, *index), own, dx, own_keys)
+                place = (index[2].columns, own.rows) if is_tall else (index[2], own)
+                t.dq_acc.atomic_add(
+                    (j.start // j.size if variant.deterministic else 0, *index[:2], *place), dq * t.scale
+                )
         for tensor, gradient in ((t.dk, dk * t.scale), (t.dv, dv)):
             tensor.store((*cache.at(kv_head, j), own), gradient, cache.holds(j.rows))
-
-
-def _add_dq(t: Any, index: tuple[Any, ...], columns: lang.Span, dx: Value, keys: Value) -> None:
-    """Padding rows add zeros, so need no mask. The product's longer side is its rows, which the threads share out."""
-    *outer, i = index
-    if columns.size > i.size:
-        t.dq_acc.atomic_add((*outer, i.columns, columns.rows), (keys.T @ dx) * t.scale)
-    else:
-        t.dq_acc.atomic_add((*index, columns), (dx.T @ keys) * t.scale)
 
 
 def _convert_dq(variant: Variant, tiling: Tiling, t: Any) -> None:

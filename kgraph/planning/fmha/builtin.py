@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from kgraph.dtypes import DType
+from kgraph.graph.kernel import KernelGraph
 from kgraph.graph.parameters import Storage
 from kgraph.kernels.attention.append import APPEND
 from kgraph.kernels.attention.backward import CONVERT_DQ, DOT_DO_O, DQ_DK_DV
@@ -20,7 +21,7 @@ from kgraph.planning.fmha.fields import DATA_TYPES, ApiFamily, BiasType, Family,
 from kgraph.planning.fmha.kernels import Algorithm, Kernel, KernelKey, Signature, TileShape, fields_read
 from kgraph.planning.fmha.problem import Problem, is_symbolic
 from kgraph.planning.fmha.registry import Registry
-from kgraph.planning.fmha.sizing import MULTIPROCESSORS
+from kgraph.planning.fmha.sizing import MULTIPROCESSORS, kernel_sizes
 from kgraph.planning.stage import Stage
 from kgraph.targets import DEFAULT_TARGET
 
@@ -126,7 +127,7 @@ def _designs(problem: Problem) -> Iterator[_Design]:
         yield _Design(Tiling(max(rows, 16), 32 if widest < 256 else 16, widest, widest), "plain")
     elif program is DQ_DK_DV:
         if lean and not variant.variable_q and widest <= 128:
-            yield _Design(Tiling(8192 // widest, 128, widest, widest), "backward")
+            yield _Design(Tiling(64, 128, widest, widest), "backward")
         yield _Design(
             Tiling(64 if widest == 64 else 32 if lean or widest == 128 else 16, 64, widest, widest), "backward", 0.5
         )
@@ -184,11 +185,23 @@ def _kernel(problem: Problem, design: _Design, pipeline: Pipeline) -> Kernel:
 def _stage(problem: Problem, tiling: Tiling, pipeline: Pipeline) -> Stage:
     program, variant = program_of(problem.requested_family), variant_of(problem)
     parameters = program.parameters(variant)
-    sizes = {"Dq": problem.hdim_q, "Dv": problem.hdim_v, "Hq": problem.nhead_q, "Hk": problem.nhead_k}
+    sizes = {name: size for name, size in kernel_sizes(problem).items() if not is_symbolic(size)}
     storage = {p.name: p.usual_storage(sizes) for p in parameters if p.is_tensor}
     if "v" in storage and not problem.is_v_rowmajor and not variant.paging:
-        storage["v"] = Storage(2, 16, 16 // variant.dtype.bytes, nonempty=True)
-    return Stage(partial(program.build, variant, tiling), pipeline, storage, parameters)
+        length = sizes.get("Sk", _LONG)
+        storage["v"] = Storage.of((2, 2, length, problem.hdim_v), (length, length, 1, length), variant.dtype)
+    return Stage(_Recipe(program, variant, tiling), pipeline, storage, parameters)
+
+
+class _Recipe(NamedTuple):
+    """Equal recipes build equal graphs, so plans for different sizes share their binaries."""
+
+    program: Program
+    variant: Variant
+    tiling: Tiling
+
+    def __call__(self) -> KernelGraph:
+        return self.program.build(self.variant, self.tiling)
 
 
 class BuiltinRegistry(Registry):

@@ -12,14 +12,13 @@ from kgraph.analysis.binding import Sizes
 from kgraph.errors import KGraphError
 from kgraph.graph import ops
 from kgraph.graph.parameters import Access
-from kgraph.graph.sizes import Size
 from kgraph.passes import Pipeline
 from kgraph.planning.fmha.arguments import check_append, check_scalars, dropout_scalars
 from kgraph.planning.fmha.builtin import BuiltinRegistry, program_of, variant_of
 from kgraph.planning.fmha.fields import ApiFamily, Family
 from kgraph.planning.fmha.kernels import Kernel
 from kgraph.planning.fmha.problem import Problem
-from kgraph.planning.fmha.sizing import dq_slices, workspace
+from kgraph.planning.fmha.sizing import kernel_sizes, workspace
 from kgraph.planning.plan import Plan
 from kgraph.planning.stage import Stage
 
@@ -89,7 +88,7 @@ class AttentionPlan(Plan):
             ops.Kernel(self.api_family, parameters),
             steps,
             buffers=buffers,
-            sizes=_sizes(problem, gradients),
+            sizes=kernel_sizes(problem, gradients),
             defaults={"scale": 1 / math.sqrt(max(problem.hdim_q, 1))} if "scale" in declared else {},
             broadcast=("bias", "alibi_slopes"),
         )
@@ -147,15 +146,3 @@ def _launch(selection: Selection) -> ops.Launch:
     stage = kernel.build(problem) if kernel.build else Stage(no_program, Pipeline(()), parameters=parameters)
     stage.name, stage.family, stage.kernel = kernel.name, problem.requested_family, kernel
     return ops.Launch(stage, implicit=selection.kernel is None)
-
-
-def _sizes(problem: Problem, gradients: Kernel | None) -> dict[str, Size]:
-    sizes = {
-        "B": problem.batch,
-        "Hq": problem.nhead_q,
-        "Hk": problem.nhead_k,
-        "Dq": problem.hdim_q,
-        "Dv": problem.hdim_v,
-    }
-    sizes |= {"Sq": problem.seqlen_q, "Sk": problem.seqlen_k, "max_q": problem.eff_q, "max_k": problem.eff_k}
-    return sizes | {"splits": problem.num_splits, "slices": dq_slices(problem, gradients)}

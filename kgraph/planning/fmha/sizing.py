@@ -13,14 +13,14 @@ from kgraph.graph.sizes import Size, tile_count
 from kgraph.planning.fmha.fields import ApiFamily, BiasType, MaskType
 from kgraph.planning.fmha.kernels import Kernel
 from kgraph.planning.fmha.problem import MAX_SPLITS, Problem, is_symbolic
-from kgraph.planning.workspace import lay_out
+from kgraph.planning.workspace import Workspace, lay_out
 from kgraph.targets import DEFAULT_TARGET, get_target
 
 MULTIPROCESSORS = get_target(DEFAULT_TARGET).multiprocessors
 
 
 @dataclass(frozen=True, kw_only=True)
-class Workspace:
+class AttentionWorkspace(Workspace):
     """Sizes and offsets in bytes: ints, or formulas where the problem's sizes are symbols."""
 
     d_bytes: Size = 0
@@ -33,7 +33,6 @@ class Workspace:
     lse_acc_offset: Size = 0
     o_acc_bytes: Size = 0
     o_acc_offset: Size = 0
-    total_bytes: Size = 0
 
 
 def dq_slices(problem: Problem, kernel: Kernel | None = None) -> Size:
@@ -45,7 +44,22 @@ def dq_slices(problem: Problem, kernel: Kernel | None = None) -> Size:
     return sympy.Max(1, tiles) if is_symbolic(tiles) else max(1, tiles)
 
 
-def workspace(problem: Problem, family: ApiFamily | str | None = None, kernel: Kernel | None = None) -> Workspace:
+def kernel_sizes(problem: Problem, kernel: Kernel | None = None) -> dict[str, Size]:
+    """The problem's sizes, by the names that the tile programs give them."""
+    sizes = {
+        "B": problem.batch,
+        "Hq": problem.nhead_q,
+        "Hk": problem.nhead_k,
+        "Dq": problem.hdim_q,
+        "Dv": problem.hdim_v,
+    }
+    sizes |= {"Sq": problem.seqlen_q, "Sk": problem.seqlen_k, "max_q": problem.eff_q, "max_k": problem.eff_k}
+    return sizes | {"splits": problem.num_splits, "slices": dq_slices(problem, kernel)}
+
+
+def workspace(
+    problem: Problem, family: ApiFamily | str | None = None, kernel: Kernel | None = None
+) -> AttentionWorkspace:
     """The buffers between a plan's stages. `kernel` is the one chosen for bwd_dq_dk_dv."""
     family = ApiFamily.of(problem.api_family if family is None else family)
     rows = problem.nhead_q * problem.seqlen_q * (1 if problem.is_group_mode else problem.batch)
@@ -58,7 +72,7 @@ def workspace(problem: Problem, family: ApiFamily | str | None = None, kernel: K
         sizes = {"lse_acc": 4 * rows * splits, "o_acc": 4 * rows * splits * problem.hdim_v}
     offsets, total = lay_out(sizes)
     described = {f"{name}_bytes": size for name, size in sizes.items()} | {f"{n}_offset": o for n, o in offsets.items()}
-    return Workspace(**described, total_bytes=total)
+    return AttentionWorkspace(**described, total_bytes=total)
 
 
 def num_splits(problem: Problem, multiprocessors: int = MULTIPROCESSORS) -> int:
