@@ -12,6 +12,7 @@ import kgraph as kg
 from kgraph import lang
 from kgraph.lang.formulas import Formula
 from kgraph.planning import fmha
+from kgraph.planning.stage import lowered
 
 SMALL = {"data_type": "fp16", "batch": 2, "nhead_q": 3, "nhead_k": 1, "hdim_q": 32, "hdim_v": 40, "has_lse": True}
 CALLS = {
@@ -308,3 +309,17 @@ def test_gpu_gradients_repeat_bit_for_bit_when_deterministic(torch):
     o = kg.attention(*inputs[:3], sink=inputs[3], deterministic=True)
     first, *others = (torch.autograd.grad(o, inputs, o, retain_graph=True) for _ in range(4))
     assert all(torch.equal(a, b) for other in others for a, b in zip(first, other, strict=True))
+
+
+def test_standard_alibi_slopes():
+    np.testing.assert_allclose(np.log2(fmha.alibi_slopes(8)), -np.arange(1, 9), rtol=1e-6)
+    np.testing.assert_allclose(np.log2(fmha.alibi_slopes(6)), [-2, -4, -6, -8, -1, -3], rtol=1e-6)
+
+
+def test_a_growing_cache_needs_no_new_kernel(random):
+    q, k = random(1, 2, 1, 16, dtype="f16"), random(1, 1, 40, 16, dtype="f16")
+    kg.attention(q, k[:, :, :5], k[:, :, :5])
+    before = lowered.cache_info().misses
+    for length in (6, 7, 40):
+        kg.attention(q, k[:, :, :length], k[:, :, :length])
+    assert lowered.cache_info().misses == before

@@ -234,6 +234,9 @@ def test_a_heuristic_is_tried_before_first_fit():
     chooser = dispatcher(big, unfit, stub(name="small", m0=64))
     chooser.set_heuristic(lambda p: ["unknown", unfit.identifier, *[big.identifier] * (p.batch > 1)])
     assert [chooser.select(problem(batch=batch)).name for batch in (1, 2)] == ["small", "big"]
+    assert chooser.plan(problem(), [big.identifier]).stages[0].kernel is big
+    with pytest.raises(fmha.NoKernelError):
+        chooser.plan(problem(), ["unknown"])
     chooser.set_strategy("first_fit")
     assert chooser.select(problem(batch=2)).name == "small"
 

@@ -24,8 +24,8 @@ def test_random_mixes_of_features(device, family, seed):
 def test_the_fastest_kernels(device, family, depth, mask):
     fields = {"api_family": family, "data_type": "bf16", "batch": 1, "nhead_q": 2, "nhead_k": 1, "mask_type": mask}
     case = Case(fields | {"hdim_q": depth, "hdim_v": depth, "has_lse": True}, [300], [390])
-    plan = kg.plan(case.problem, tile=(128, 128 if depth < 256 else 64) if family == "fwd" else None)
-    assert family == "bwd" or "take_turns" in plan.stages[0].history.names
+    plan = kg.plan(case.problem, tile=(128, {64: 128, 128: 160, 256: 64}[depth]) if family == "fwd" else None)
+    assert "specialize_warps" in plan.stages[family == "bwd"].history.names
     case.check(device, plan)
 
 

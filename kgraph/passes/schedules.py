@@ -91,31 +91,52 @@ def _needed_by(flow: Dataflow, fills: list[int]) -> set[int]:
 
 @kernel_pass
 def prefetch_copies(graph: KernelGraph) -> None:
-    """Issue each pipelined copy `stages - 1` trips ahead, from the threads that compute.
+    """Issue each pipelined copy as many trips ahead as its ring allows, from the threads that compute.
 
     for k: fill(k); use(k)   becomes   fill(0 .. ahead - 1); for k: use(k); fill(k + ahead)
     """
     flow, refusals = Dataflow(graph), []
     fills = _fills(flow)
     for fill in fills:
-        loop, ahead = flow.parent[fill], stages_of(graph, fill) - 1
-        if not ahead or not isinstance(graph.control[loop], ops.ForLoopOp):
-            refusals.append("a copy has one stage, or is not directly in a loop")
-            continue
-        trips, (trip, _) = loop_range(graph, loop), for_loop_coords(graph, loop)
-        if (_inputs(flow, fill) | {*trips.start.refs, *trips.stop.refs}) & flow.combined([loop]).writes:
-            refusals.append("a copy's address is computed inside its loop")
-            continue
-        prologue = clone_for_loop(graph, loop)
-        lead = trips.step * ahead
-        update_op(graph, prologue, condition=_iterator(graph, prologue) < minimum(trips.stop, trips.start + lead))
-        append(graph, prologue, [copy_tree(graph, fill)])
-        insert_before(graph, loop, [prologue])
-        later = _iterator(graph, loop) + lead
-        shifted = add_op(graph, ops.SetCoordinate(later), [detach(graph, fill)], dest=trip)
-        append(graph, loop, [add_op(graph, ops.ConditionalOp(later < trips.stop), [shifted])])
+        try:
+            _prefetch(flow, fill)
+        except NotApplicable as refusal:
+            refusals.append(str(refusal))
     if len(refusals) == len(fills):
         raise NotApplicable("; ".join(dict.fromkeys(refusals)))
+
+
+def _prefetch(flow: Dataflow, fill: int) -> None:
+    graph, loop, stages = flow.graph, flow.parent[fill], stages_of(flow.graph, fill)
+    if stages == 1 or not isinstance(graph.control[loop], ops.ForLoopOp):
+        raise NotApplicable("a copy has one stage, or is not directly in a loop")
+    trips, (trip, _) = loop_range(graph, loop), for_loop_coords(graph, loop)
+    addressing = _addressing(flow, fill, {*trips.start.refs, *trips.stop.refs})
+    buffers = flow.combined([fill]).writes
+    releases = [op for op in flow.find(ops.Arrive) if graph.mapper.get(op, dims.LDS) in buffers]
+    released_in_trip = all(flow.parent[flow.parent[op]] == loop for op in releases)
+    lead = trips.step * (stages if released_in_trip else stages - 1)
+    prologue = clone_for_loop(graph, loop)
+    update_op(graph, prologue, condition=_iterator(graph, prologue) < minimum(trips.stop, trips.start + lead))
+    append(graph, prologue, [copy_tree(graph, op) for op in (*addressing, fill)])
+    insert_before(graph, loop, [prologue])
+    later, ahead = _iterator(graph, loop) + lead, [*(copy_tree(graph, op) for op in addressing), detach(graph, fill)]
+    shifted = add_op(graph, ops.SetCoordinate(later), ahead, dest=trip)
+    append(graph, loop, [add_op(graph, ops.ConditionalOp(later < trips.stop), [shifted])])
+
+
+def _addressing(flow: Dataflow, fill: int, bounds: set[int]) -> list[int]:
+    """The scalar operations with which each trip works out a fill's address afresh."""
+    graph, body, loop = flow.graph, flow.siblings[fill], flow.parent[fill]
+    wanted, found, changing = set(_inputs(flow, fill)), [], flow.combined([loop]).writes
+    for op in reversed(body[: body.index(fill)]):
+        reads, writes = flow.effects[op]
+        is_scalar = isinstance(graph.control[op], ops.Assign | ops.LoadVGPR)
+        if is_scalar and writes & wanted and all(flow.definition(tag) == op for tag in writes):
+            wanted, found = wanted - writes | reads, [op, *found]
+    if (wanted | bounds) & changing:
+        raise NotApplicable("a copy's address depends on earlier trips of its loop")
+    return found
 
 
 def _iterator(graph: KernelGraph, loop: int) -> Expr:

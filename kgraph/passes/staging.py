@@ -45,9 +45,18 @@ def stage_operands(graph: KernelGraph) -> None:
     stager = _Stager(graph)
     for product in stager.flow.find(ops.TensorContraction):
         for side, role in enumerate(SIDES):
-            source = stager.flow.definition(graph.mapper.need(product, role))
-            if role == "rhs" or (source and isinstance(graph.control[source], ops.LoadTiled | ops.Transpose)):
+            if role == "rhs" or not _stays_in_registers(stager.flow, product):
                 stager.stage(product, side)
+
+
+def _stays_in_registers(flow: Dataflow, product: int) -> bool:
+    """Only an operand computed in the same trip does: ptxas 13.0 can overwrite one that is kept across trips."""
+    graph = flow.graph
+    writers = flow.writers[graph.mapper.need(product, "lhs")]
+    is_computed = not any(isinstance(graph.control[op], ops.LoadTiled | ops.Transpose) for op in writers)
+    return is_computed and any(
+        flow.siblings[op] is flow.siblings[product] and flow.rank[op] < flow.rank[product] for op in writers
+    )
 
 
 class _Stager:

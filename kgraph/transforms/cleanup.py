@@ -30,9 +30,9 @@ def tidy(graph: KernelGraph) -> None:
             coordinates.remove(edge)
     for inputs, outputs in flows:
         coordinates.add(edges.DataFlow(), inputs, outputs)
-    for storage in coordinates.find((dims.User, dims.LDS, dims.MacroTile)):
+    for storage in coordinates.find(STORAGE):
         if storage in coordinates and storage not in used and not graph.mapper.of_dimension(storage):
-            own = {storage} if isinstance(coordinates[storage], dims.MacroTile) else chain(graph, storage)[0]
+            own = chain(graph, storage)[0] if isinstance(coordinates[storage], dims.User | dims.LDS) else {storage}
             shared = any(tag in used or graph.mapper.of_dimension(tag) for tag in own)
             for tag in [storage] if shared else own:
                 coordinates.remove(tag)
@@ -45,8 +45,12 @@ def fuse_assignments(graph: KernelGraph) -> None:
     """
     flow = Dataflow(graph)
     for op in flow.find(ops.Assign) + flow.find(ops.TensorContraction):
-        payload, dest = graph.control[op], graph.mapper.get(op, "dest")
-        if dest is None or not graph.shape(dest) or flow.writers[dest] != [op] or len(flow.readers[dest]) != 1:
+        payload, dest = graph.control[op], graph.mapper.need(op, "dest")
+        if (
+            not isinstance(graph.coordinates[dest], STORAGE)
+            or flow.writers[dest] != [op]
+            or len(flow.readers[dest]) != 1
+        ):
             continue
         (reader,) = flow.readers[dest]
         consumer, result = graph.control[reader], graph.mapper.get(reader, "dest")

@@ -14,7 +14,6 @@ from kgraph.kernels.attention.sequences import HK, HQ, B, Tokens
 from kgraph.kernels.attention.variant import Declarations, Program, Tiling, Variant
 from kgraph.lang.values import Value, as_value
 
-TRANSPOSED = True
 WIDEST_GRADIENT = 128  # columns of dk and of dv that fit in registers together
 
 
@@ -85,7 +84,7 @@ def _dq_dk_dv(variant: Variant, tiling: Tiling, t: Any) -> None:
                 dx = modified.to_product(ds)
                 dx = (lang.where(p == 0, 0, dx) if variant.score_mod else dx).astype(variant.dtype)
                 # dq's longer side is its rows, which the threads share out. It is stored while dk is in flight.
-                is_tall = own.size > i.size and (i.size < 64 or TRANSPOSED)
+                is_tall = own.size > i.size
                 dq = own_keys.T @ dx if is_tall else dx.T @ own_keys
                 dk += dx @ narrowed(queries, t.q, tokens, h, i)
                 place = (index[2].columns, own.rows) if is_tall else (index[2], own)

@@ -6,7 +6,10 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from kgraph import lang
+from kgraph.errors import ArgumentError
 from kgraph.kernels.attention.sequences import Tokens, integer
 from kgraph.kernels.attention.variant import Variant
 from kgraph.lang.formulas import Formula
@@ -51,11 +54,8 @@ class Scores:
         if variant.bias == "alibi":
             biased = biased - t.alibi_slopes[at.b, at.h] * abs((at.i + self.offset - at.j).astype("f32"))
         scores = variant.score_mod(biased, *at) if variant.score_mod else biased
-        return Modified(
-            scores,
-            _chain(variant.score_mod, biased, *at),
-            _chain(_SOFT_CAP if variant.soft_cap else None, scaled, getattr(t, "soft_cap", 0)),
-        )
+        to_product = _chain(_SOFT_CAP, scaled, t.soft_cap) if variant.soft_cap else _chain(None)
+        return Modified(scores, _chain(variant.score_mod, biased, *at), to_product)
 
     def exp(self, scores: Value, shift: Value) -> Value:
         """exp(scores * factor - shift). Modified scores may be huge, so those subtract first."""
@@ -123,3 +123,12 @@ def _chain(function: Formula | None, *arguments: Any) -> Callable[[Value], Value
 def finite(peak: Value) -> Value:
     """A row's maximum, made safe to subtract where the whole row is masked."""
     return lang.where(peak == -math.inf, 0, peak)
+
+
+def alibi_slopes(heads: int) -> np.ndarray:
+    """The standard ALiBi slopes, as f32."""
+    if heads < 1:
+        raise ArgumentError(f"heads must be positive, not {heads}")
+    power = 1 << (heads.bit_length() - 1)
+    exponents = [*range(2, 2 * power + 1, 2), *range(1, 2 * (heads - power), 2)]
+    return np.exp2(-4 * np.array(exponents) / power).astype(np.float32)

@@ -1,5 +1,6 @@
 """Attention dispatch. Its fields, rules and stage plans follow Composable Kernel's FMHA dispatcher."""
 
+from kgraph.kernels.attention.scores import alibi_slopes
 from kgraph.planning.fmha.builtin import BuiltinRegistry
 from kgraph.planning.fmha.dispatcher import Dispatcher
 from kgraph.planning.fmha.kernels import Algorithm, Kernel, KernelKey, Signature
@@ -18,6 +19,7 @@ __all__ = [
     "Problem",
     "Registry",
     "Signature",
+    "alibi_slopes",
     "num_splits",
     "workspace",
 ]

@@ -30,7 +30,9 @@ _PROGRAMS |= {Family.BWD_DQ_DK_DV: DQ_DK_DV, Family.BWD_CONVERT_DQ: CONVERT_DQ}
 _DEPTHS = (64, 128, 256)
 _LONG = 4096  # stands for a symbolic size
 _UNBOUNDED = 2**30  # a window this wide is no window
-_BASE = default_pipeline().without("group_tiles")
+_BASE = default_pipeline().without(
+    "group_tiles", "take_turns"
+)  # the two groups of threads fall into step by themselves
 
 # How each kind of kernel is lowered. A persistent grid hands out tiles in a fixed order, so it needs equal ones.
 _SCHEDULES: dict[str, Pipeline] = {
@@ -134,9 +136,13 @@ def _designs(problem: Problem) -> Iterator[_Design]:
     else:
         keys = (128 if widest <= 128 else 64) // (1 if lean else 2)
         even = variant.left is None and variant.right is None and not variant.variable_q and widest <= 128
+        if lean and even and widest == 128 and not is_symbolic(problem.eff_k) and problem.eff_k >= _LONG:
+            keys = 160  # the widest that shared memory allows
         yield _Design(Tiling(128, keys, depth, value_depth), "persistent" if even and lean else "roles")
+        # With shallow heads the softmax is the bottleneck, and several small workgroups overlap it best.
+        keys, speed = (128, 1.05) if lean and widest == 64 else (min(keys, 64), 0.55)
         for shared in (False, True) if problem.nhead_q > problem.nhead_k else (False,):
-            yield _Design(Tiling(64, min(keys, 64), depth, value_depth, shared), "streaming", 0.55)
+            yield _Design(Tiling(64, keys, depth, value_depth, shared), "streaming", speed)
 
 
 def _cost(problem: Problem, design: _Design) -> float:

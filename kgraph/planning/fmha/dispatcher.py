@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from kgraph.graph.dims import Choice
 from kgraph.planning.fmha.builtin import BuiltinRegistry
 from kgraph.planning.fmha.fields import ApiFamily
 from kgraph.planning.fmha.kernels import Kernel, divides
-from kgraph.planning.fmha.plan import AttentionPlan, Selection
+from kgraph.planning.fmha.plan import AttentionPlan, NoKernelError, Selection
 from kgraph.planning.fmha.problem import Problem
 from kgraph.planning.fmha.registry import Registry
 from kgraph.planning.fmha.sizing import MULTIPROCESSORS, num_splits
@@ -63,10 +63,18 @@ class Dispatcher:
         """The kernel for the problem's `requested_family`."""
         return self._selection(self._with_splits(problem)).kernel
 
-    def plan(self, problem: Problem) -> AttentionPlan:
-        """If a required stage has no kernel, the plan is empty, and not valid; its `explain` says why."""
+    def plan(self, problem: Problem, identifiers: Collection[str] = ()) -> AttentionPlan:
+        """If a required stage has no kernel, the plan is empty, and not valid; its `explain` says why.
+
+        `identifiers` forces kernels. Each must be that of a kernel which supports one of the stages.
+        """
         problem = self._with_splits(problem)
-        return AttentionPlan(problem, [self._selection(stage) for stage in problem.stages()])
+        selections = [self._selection(stage) for stage in problem.stages()]
+        if unknown := set(identifiers) - {kernel.identifier for selection in selections for kernel in selection.ranked}:
+            raise NoKernelError(f"no kernel that supports this problem has the identifier {min(unknown)}")
+        for selection in selections:
+            selection.ranked.sort(key=lambda kernel: kernel.identifier not in identifiers)
+        return AttentionPlan(problem, selections)
 
     def run(self, work: Problem | AttentionPlan, /, *args: Any, **keywords: Any) -> Result:
         """Run a problem or a plan. Benchmarking changes no output: what a plan updates in place is put back."""
