@@ -14,7 +14,8 @@ from kgraph.graph.expr import Expr
 
 def _philox_byte(*operands: Any) -> Any:
     """Philox4x32-10, from Salmon et al., "Parallel random numbers: as easy as 1, 2, 3" (2011)."""
-    k0, k1, c0, c1, c2, c3, byte = (np.asarray(x).astype(np.uint32).astype(np.uint64) for x in operands)
+    words: list[Any] = [np.asarray(x).astype(np.uint32).astype(np.uint64) for x in operands]
+    k0, k1, c0, c1, c2, c3, byte = words
     low = 0xFFFFFFFF
     for _ in range(10):
         first, second = c0 * 0xD2511F53, c2 * 0xCD9E8D57

@@ -128,7 +128,7 @@ def _prefetch(flow: Dataflow, fill: int) -> None:
 def _addressing(flow: Dataflow, fill: int, bounds: set[int]) -> list[int]:
     """The scalar operations with which each trip works out a fill's address afresh."""
     graph, body, loop = flow.graph, flow.siblings[fill], flow.parent[fill]
-    wanted, found, changing = set(_inputs(flow, fill)), [], flow.combined([loop]).writes
+    wanted, found, changing = set(_inputs(flow, fill)), list[int](), flow.combined([loop]).writes
     for op in reversed(body[: body.index(fill)]):
         reads, writes = flow.effects[op]
         is_scalar = isinstance(graph.control[op], ops.Assign | ops.LoadVGPR)

@@ -52,8 +52,8 @@ def _dq_dk_dv(variant: Variant, tiling: Tiling, t: Any) -> None:
     def load(tensor: lang.Tensor, side: Tokens, head: Value, span: lang.Span, columns: lang.Span) -> Value:
         return tensor.load((*side.at(head, span), columns), mask=side.holds(span.rows))
 
-    def narrowed(tile: Value, *access: Any) -> Value:
-        return tile if own is whole else load(*access, own)  # type: ignore[call-arg]
+    def narrowed(tile: Value, tensor: lang.Tensor, side: Tokens, head: Value, span: lang.Span) -> Value:
+        return tile if own is whole else load(tensor, side, head, span, own)
 
     with lang.when(cache.holds(j.start)):
         scores = Scores(variant, t, tokens, cache)

@@ -95,7 +95,8 @@ class Scores:
 
     def query_range(self, keys: lang.Span) -> tuple[Any, Value]:
         """The queries that see any of these keys."""
-        variant, first, end = self._variant, 0, self._queries.length
+        variant, end = self._variant, self._queries.length
+        first: Any = 0
         if variant.right is not None and not variant.store_randval:
             first = lang.maximum(keys.start - self.offset - variant.right, 0)
         if variant.left is not None and not variant.store_randval:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -199,7 +199,8 @@ def _stage(problem: Problem, tiling: Tiling, pipeline: Pipeline) -> Stage:
     return Stage(_Recipe(program, variant, tiling), pipeline, storage, parameters)
 
 
-class _Recipe(NamedTuple):
+@dataclass(frozen=True)
+class _Recipe:
     """Equal recipes build equal graphs, so plans for different sizes share their binaries."""
 
     program: Program

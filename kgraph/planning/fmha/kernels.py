@@ -79,7 +79,8 @@ class KernelKey:
 
     @cached_property
     def identifier(self) -> str:
-        return f"{self.signature.family}[{spelled(self.signature)}][{spelled(self.algorithm)}][{spelled(self, ('gfx_arch',))}]"
+        parts = spelled(self.signature), spelled(self.algorithm), spelled(self, ("gfx_arch",))
+        return self.signature.family + "".join(f"[{part}]" for part in parts)
 
 
 class Kernel:

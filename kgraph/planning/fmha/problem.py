@@ -125,7 +125,7 @@ class Problem(Features):
         for name in (*_LENGTHS, "hdim_q", "hdim_v", "nhead_q", "nhead_k", "sink_size", "rotary_dim", "page_size"):
             size, least = getattr(self, name), int(name == "page_size")
             if not (name in _LENGTHS and is_symbolic(size)) and not (
-                isinstance(size, numbers.Integral) and size >= least
+                isinstance(size, numbers.Integral) and int(size) >= least
             ):
                 yield name, f"must be an integer of at least {least}"
         for name in self.unset_fields():
