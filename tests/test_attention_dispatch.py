@@ -1,4 +1,4 @@
-"""Problems, keys, the registry, selection and plans. A test's number is that of its case in the FMHA specification."""
+"""Problems, keys, the registry, selection and plans."""
 
 import itertools
 import json
@@ -77,45 +77,45 @@ def families(plan):
         (BACKWARD, {"api_family": "bwd", "max_seqlen_k": 128}),
     ],
 )
-def test_1_to_4_and_6_stage_plans(stages, changes):
+def test_stage_plans(stages, changes):
     plan = dispatcher(*map(stub, stages)).plan(problem(**changes))
     assert plan.is_valid and families(plan) == [stage.kernel.name for stage in plan.stages] == stages
 
 
-def test_5_an_aligned_small_tile_wins():
+def test_an_aligned_small_tile_wins():
     assert (
         dispatcher(stub(name="big", pad_s=False), stub(name="small", m0=64, pad_s=False)).select(problem()).name
         == "small"
     )
 
 
-def test_7_the_conversion_stage_is_optional():
+def test_the_conversion_stage_is_optional():
     kernels = [stub(family, signature={"hdim_q": 96}) for family in BACKWARD[:2]]
     plan = dispatcher(*kernels).plan(problem(api_family="bwd", hdim_q=96, max_seqlen_k=128))
     assert plan.is_valid and families(plan) == BACKWARD[:2]
 
 
-def test_8_a_missing_stage_gives_an_empty_plan():
+def test_a_missing_stage_gives_an_empty_plan():
     plan = dispatcher(stub()).plan(problem(api_family="bwd", max_seqlen_k=128))
     assert (plan.is_valid, plan.stages, plan.api_family) == (False, [], "bwd")
     with pytest.raises(fmha.NoKernelError, match="bwd_dot_do_o: no kernel"):
         plan()
 
 
-def test_9_10_canonical_keys():
+def test_canonical_keys():
     base = kg.Attention(**FP16)
     changes = [{flag: True} for flag in FLAGS] + [{"mask_type": 1}, {"bias_type": 2}, {}]
     assert len({replace(base, **change).canonical_key() for change in changes}) == 11
     assert replace(base, batch=9, seqlen_q=7, num_splits=3, window_size_left=5).canonical_key() == base.canonical_key()
 
 
-def test_11_backward_workspace():
+def test_backward_workspace():
     sizes = fmha.workspace(kg.Attention(batch=2, nhead_q=8, seqlen_q=256, seqlen_k=256, hdim_q=128), family="bwd")
     assert (sizes.d_offset, sizes.d_bytes, sizes.dq_acc_offset, sizes.dq_acc_bytes) == (0, 16384, 16384, 2097152)
     assert sizes.total_bytes == 2113536
 
 
-def test_12_the_benchmarking_switch():
+def test_the_benchmarking_switch():
     switch = dispatcher()
     states = [switch.benchmarking_enabled]
     for enabled in (True, False):
@@ -124,7 +124,7 @@ def test_12_the_benchmarking_switch():
     assert states == [False, True, False]
 
 
-def test_13_14_every_field_is_part_of_a_key():
+def test_every_field_is_part_of_a_key():
     base = fmha.KernelKey(fmha.Signature(data_type="fp16"), fmha.Algorithm(), gfx_arch="gfx950")
     numbered = ["mask_type", "bias_type", "qscale_type", "rope_type", "kv_memory_layout", "kv_lookup_table", "receipt"]
     changes = dict.fromkeys([*FLAGS, "use_paged_kv", "do_fp8_static_quant", "skip_min_seqlen_q"], True) | dict.fromkeys(
@@ -155,7 +155,7 @@ def test_13_14_every_field_is_part_of_a_key():
 
 
 @pytest.mark.parametrize("sizes", [{}, SIZES])
-def test_15_16_no_match_is_none(sizes):
+def test_no_match_is_none(sizes):
     asked = kg.Attention(**FP16, **sizes, gfx_arch="gfx950", is_v_rowmajor=False)
     assert dispatcher().select(asked) is None
     assert (

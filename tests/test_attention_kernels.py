@@ -5,6 +5,7 @@ import pytest
 from attention_cases import Case, philox, random_fields
 
 import kgraph as kg
+from kgraph.graph import ops
 
 SEEDS = {"fwd": 14, "fwd_splitkv": 8, "fwd_pagedkv": 4, "batch_prefill": 6, "bwd": 14}
 
@@ -33,3 +34,11 @@ def test_the_reference_philox_gives_the_published_answer():
     """From Random123's known-answer tests."""
     block = philox((0xA4093822, 0x299F31D0), (0x243F6A88, 0x85A308D3, 0x13198A2E, 0x03707344))
     assert block == (0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1)
+
+
+def test_decoding_prefetches_both_keys_and_values():
+    fields = {"data_type": "bf16", "batch": 1, "nhead_q": 8, "nhead_k": 2, "hdim_q": 128, "hdim_v": 128}
+    plan = kg.plan(kg.Attention(api_family="fwd_splitkv", num_splits=8, seqlen_q=1, seqlen_k=4096, **fields))
+    control = plan.stages[0].history["prefetch_copies"].control
+    ahead = [op for shift in control.find(ops.SetCoordinate) for op in control.inside(shift)]
+    assert len(set(ahead) & set(control.find(ops.LoadTileDirect2LDS))) == 2

@@ -1,4 +1,4 @@
-"""The named transforms. A test's number is that of its case in the kernel-graph specification."""
+"""The named transforms."""
 
 from types import SimpleNamespace
 
@@ -46,7 +46,7 @@ def r(g):
 
 
 @pytest.mark.parametrize("order", [1, -1])
-def test_1_2_replace_tile(g, r, order):
+def test_replace_tile(g, r, order):
     both = [r.assign, r.store][::order]
     replace_tile(g, both, r.a, r.n1)
     assert flow(g, r.c) == ([r.n1, r.b], [r.u]) and g.control[r.assign].expression is kg.ref(r.n1) + kg.ref(r.b)
@@ -72,14 +72,14 @@ def test_replace_tile_leaves_index_edges_and_fails_whole(g, r):
     assert g.coordinates.inputs(join) == [r.c] and flow(g, r.c) == ([r.a, r.b], [])
 
 
-def test_3_4_range_for_and_purge(g):
+def test_range_for_and_purge(g):
     dim, loop = range_for(g, 10, "DummyLoop")
     assert g.mapper.get(loop, dims.ForLoop) == dim and counts(g) == (3, 5)
     purge_for(g, loop)
     assert counts(g) == (0, 0) and not len(g.mapper)
 
 
-def test_5_to_8_loops_that_share_their_dimensions(g):
+def test_loops_that_share_their_dimensions(g):
     dim, loop = range_for(g, 10, "DummyLoop")
     d, i = for_loop_coords(g, loop)
     assert d == dim
@@ -93,7 +93,7 @@ def test_5_to_8_loops_that_share_their_dimensions(g):
     assert counts(g) == (0, 0)
 
 
-def test_9_clone(g):
+def test_clone(g):
     dim, loop = range_for(g, 10, "DummyLoop")
     clone = clone_for_loop(g, loop)
     assert counts(g) == (5, 10) and g.control[clone].name == "DummyLoop"
@@ -102,7 +102,7 @@ def test_9_clone(g):
     assert counts(g) == (3, 5)
 
 
-def test_10_a_clone_takes_its_bound_from_the_condition(g):
+def test_a_clone_takes_its_bound_from_the_condition(g):
     dim, loop = range_for(g, 10, "DummyLoop")
     g.control[loop] = ops.ForLoopOp(kg.ref(for_loop_coords(g, loop)[1]) < 15, "DummyLoop")
     clone = clone_for_loop(g, loop)
@@ -158,14 +158,14 @@ def test_loop_errors_change_nothing(g):
         ((8, 1, 4, 64, 8, False), (8, 1)),
     ],
 )
-def test_11_to_18_widen_thread_tile(arguments, expected):
+def test_widen_thread_tile(arguments, expected):
     assert widen_thread_tile(*arguments) == expected
 
 
 @pytest.mark.parametrize(
     ("size", "memory", "waves"), [(64, "vgpr", (1, 1)), (64, "lds", (1, 1)), (128, "vgpr", (2, 2))]
 )
-def test_19_to_21_create_internal_tile(g, size, memory, waves):
+def test_create_internal_tile(g, size, memory, waves):
     source = dims.MacroTile((size, size), memory, (4, 4))
     tile = g.coordinates.add(source)
     internal = g.coordinates[create_internal_tile(g, "float32", tile, num_wave_tiles=waves, split_store=False)]

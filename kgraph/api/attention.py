@@ -14,9 +14,9 @@ from kgraph.errors import ArgumentError
 from kgraph.graph.sizes import tile_count
 from kgraph.lang.formulas import Formula
 from kgraph.planning import fmha
-from kgraph.planning.fmha.builtin import traced
 from kgraph.planning.fmha.fields import DATA_TYPES
 from kgraph.planning.fmha.problem import MAX_SPLITS
+from kgraph.planning.fmha.programs import traced
 from kgraph.planning.fmha.sizing import MULTIPROCESSORS
 from kgraph.planning.plan import Plan
 from kgraph.runtime.arrays import describe, library_of

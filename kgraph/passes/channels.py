@@ -30,18 +30,23 @@ def pipeline_copies(graph: KernelGraph, stages: int | None = None) -> None:
 
     buffer = copy; use buffer   becomes   wait empty; copy to slot; wait full; use slot; arrive at empty
 
-    specialize_warps or prefetch_copies then lets the copies run ahead.
+    Those of outer loops get two if there is room. specialize_warps or prefetch_copies then lets them run ahead.
     """
     flow = Dataflow(graph)
     copies = unsynchronised_copies(flow)
     looped = innermost_copies(flow)
     if not looped:
         raise NotApplicable("no loop holds a bulk copy")
-    stage_bytes = sum(shared_bytes(graph, graph.mapper.need(copy, dims.LDS)) for copy in looped)
-    fitting = 1 + (target_of(graph).shared_bytes - SPARE_BYTES - shared_memory(graph).total) // stage_bytes
+    outer = [copy for copy in copies if copy not in looped and _is_in_loop(flow, copy)]
+    stage_bytes, outer_bytes = (
+        sum(shared_bytes(graph, graph.mapper.need(c, dims.LDS)) for c in part) for part in (looped, outer)
+    )
+    room = target_of(graph).shared_bytes - SPARE_BYTES - shared_memory(graph).total
+    fitting = 1 + room // stage_bytes
     stages = max(1, min(fitting, _MOST_USEFUL_STAGES)) if stages is None else stages
     check_count("the number of stages", stages, 64)
-    add_channels(flow, {copy: stages if copy in looped else 1 for copy in copies})
+    outer_stages = 2 if room - (stages - 1) * stage_bytes >= outer_bytes else 1
+    add_channels(flow, dict.fromkeys(copies, 1) | dict.fromkeys(outer, outer_stages) | dict.fromkeys(looped, stages))
     check_shared_limit(graph, f"num_stages={fitting} would fit." if fitting > 0 else "A smaller tile would fit.")
 
 
@@ -52,12 +57,12 @@ def unsynchronised_copies(flow: Dataflow) -> list[int]:
 def innermost_copies(flow: Dataflow) -> list[int]:
     """Those that are in a loop, and beside no deeper one."""
     copies = unsynchronised_copies(flow)
-    return [
-        copy
-        for copy in copies
-        if any(isinstance(flow.graph.control[outer], ops.ForLoopOp) for outer in flow.around(copy))
-        and not any(flow.beside(copy, other) not in (None, other) for other in copies)
-    ]
+    beside_deeper = [copy for copy in copies if any(flow.beside(copy, other) not in (None, other) for other in copies)]
+    return [copy for copy in copies if _is_in_loop(flow, copy) and copy not in beside_deeper]
+
+
+def _is_in_loop(flow: Dataflow, op: int) -> bool:
+    return any(isinstance(flow.graph.control[outer], ops.ForLoopOp) for outer in flow.around(op))
 
 
 def add_channels(flow: Dataflow, stages: dict[int, int]) -> None:

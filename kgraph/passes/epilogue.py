@@ -32,12 +32,7 @@ def fuse_epilogue(graph: KernelGraph) -> None:
         columns = math.gcd(tile.sizes[1], SWIZZLE_SPANS[0] // tile.dtype.bytes)
         if tile.sizes[0] > 1 and _NARROWEST <= columns < tile.sizes[1] and not _gathers(graph, store):
             flow = Dataflow(graph)
-            group = _feeding_only(flow, store, tile.sizes[1])
-            loads = set(group) & set(flow.find(ops.LoadTiled))
-            loaded = [graph.shape(graph.mapper.need(op, dims.MacroTile)) for op in loads]
-            if loaded.count(tile.sizes) > 1 and columns > _NARROWEST:  # each needs registers beside the accumulator's
-                columns //= 2
-            _loop_over_columns(flow, group, tile.sizes[1], columns)
+            _loop_over_columns(flow, _feeding_only(flow, store, tile.sizes[1]), tile.sizes[1], columns)
             found = True
     if not found:
         raise NotApplicable("no product's result is stored in a tile wider than 128 bytes")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from kgraph.analysis.dataflow import Dataflow
 from kgraph.errors import NotApplicable, PassError
 from kgraph.graph import dims, ops
+from kgraph.graph.effects import Effects
 from kgraph.graph.expr import Expr, minimum, ref
 from kgraph.graph.kernel import KernelGraph
 from kgraph.graph.parameters import Access
@@ -119,10 +120,28 @@ def _prefetch(flow: Dataflow, fill: int) -> None:
     prologue = clone_for_loop(graph, loop)
     update_op(graph, prologue, condition=_iterator(graph, prologue) < minimum(trips.stop, trips.start + lead))
     append(graph, prologue, [copy_tree(graph, op) for op in (*addressing, fill)])
-    insert_before(graph, loop, [prologue])
+    _insert_early(
+        Dataflow(graph), loop, prologue, flow.combined([*addressing, fill]), {*trips.start.refs, *trips.stop.refs}
+    )
     later, ahead = _iterator(graph, loop) + lead, [*(copy_tree(graph, op) for op in addressing), detach(graph, fill)]
     shifted = add_op(graph, ops.SetCoordinate(later), ahead, dest=trip)
     append(graph, loop, [add_op(graph, ops.ConditionalOp(later < trips.stop), [shifted])])
+
+
+def _insert_early(flow: Dataflow, loop: int, prologue: int, fetching: Effects, bounds: set[int]) -> None:
+    """The sooner the first copies start, the more of the loop's set-up they hide. The scalars they need go too."""
+    graph, section = flow.graph, flow.siblings[loop]
+    place, moved, uses = loop, [prologue], Effects(fetching.reads | bounds, fetching.writes)
+    for op in reversed(section[: section.index(loop)]):
+        own = flow.combined([op])
+        if isinstance(graph.control[op], ops.Assign | ops.LoadVGPR) and own.writes & uses.reads:
+            moved.insert(0, detach(graph, op))
+            uses = Effects(uses.reads | own.reads, uses.writes | own.writes)
+        elif isinstance(graph.control[op], ops.Block) or uses.conflicts(own):
+            break
+        else:
+            place = op
+    insert_before(graph, place, moved)
 
 
 def _addressing(flow: Dataflow, fill: int, bounds: set[int]) -> list[int]:

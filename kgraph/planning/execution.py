@@ -69,7 +69,9 @@ class Execution:
             if name in self._partly_written:
                 library.clear(given[name])
         if self._buffers:
-            workspace = library.empty(like, (self._bytes,), DType.U8) if workspace is None else workspace
+            workspace = (
+                library.empty(like, (self._bytes,), DType.U8) if workspace is None or not self._bytes else workspace
+            )
             self._place_buffers(workspace, given, raw)
         for names, call in self._steps:
             if call:

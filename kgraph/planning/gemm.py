@@ -147,6 +147,8 @@ def _choose_tile(problem: Gemm, storage: Mapping[str, Storage], target: Target) 
     engine = target.copy_engine
     if on_matrix_units and engine and all(storage[name].alignment >= engine.alignment for name in tensors):
         speeds |= _WIDE_TILES  # these have no registers to spare for unaligned tiles to pass through
+    if problem.beta and problem.residual:
+        speeds.pop((128, 256), None)  # nor has the widest for two more tiles in its epilogue
 
     def tiles(tile: tuple[int, int]) -> int:
         return math.prod(_typical(*problem.batch_shape)) * -(-m // tile[0]) * -(-n // tile[1])

@@ -15,6 +15,11 @@ from kgraph.files import write_atomically
 
 CUDA_EXTRA = "'kgraph-toolkit[cuda]'"
 _CACHE_FORMAT = 1
+_OPTIONS = (
+    "--ptxas-options=-v",  # puts registers and spills in the log
+    "--no-cache",  # a hit in the driver's own cache would leave that log empty
+    "--diag-suppress=177,549,550",  # unused and unset variables
+)
 
 
 class Binary(NamedTuple):
@@ -47,11 +52,7 @@ def compile_cuda(source: str, architecture: str) -> Binary:
         _, *version = nvrtc.nvrtcVersion()
     except Exception as error:  # the bindings load the library on first use, and raise their own kinds of error
         raise ToolError(f"compiling CUDA needs the NVRTC library: pip install {CUDA_EXTRA}") from error
-    options = [
-        f"-arch={architecture}",
-        "--ptxas-options=-v",
-        "--diag-suppress=177,549,550",
-    ]  # unused and unset variables
+    options = [f"-arch={architecture}", *_OPTIONS]
     key = hashlib.sha256(repr((_CACHE_FORMAT, version, options, source)).encode()).hexdigest()
     path = cache_directory() / f"{key}.kernel"
     binary = _read(path)

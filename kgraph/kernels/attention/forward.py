@@ -45,10 +45,10 @@ def _forward(variant: Variant, tiling: Tiling, t: Any) -> None:
         share = lang.maximum((cache.length + SPLITS - 1) // SPLITS, 1)
         begin = integer(split * share) if variant.split else 0
         end = integer(lang.minimum(begin + share, cache.length)) if variant.split else cache.length
+        tiles, sink_tiles, skipped = _key_tiles(variant, scores, rows, begin, end, size)
         queries = _operand(variant, t.q[*rows.index, lang.Span(0, tiling.depth)])
         peak, total = lang.full(-math.inf, rows.size, 1), lang.zeros(rows.size, 1)
         result = lang.zeros(rows.size, tiling.value_depth)
-        tiles, sink_tiles, skipped = _key_tiles(variant, scores, rows, begin, end, size)
         for tile in lang.loop(tiles):
             j = lang.Span(begin + lang.where(tile < sink_tiles, tile, tile + skipped) * size, size)
             at, present = Place(b, rows.h, rows.i, j.columns), cache.holds(j.rows)

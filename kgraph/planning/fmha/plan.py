@@ -14,10 +14,11 @@ from kgraph.graph import ops
 from kgraph.graph.parameters import Access
 from kgraph.passes import Pipeline
 from kgraph.planning.fmha.arguments import check_append, check_scalars, dropout_scalars
-from kgraph.planning.fmha.builtin import BuiltinRegistry, program_of, variant_of
+from kgraph.planning.fmha.builtin import BuiltinRegistry
 from kgraph.planning.fmha.fields import ApiFamily, Family
 from kgraph.planning.fmha.kernels import Kernel
 from kgraph.planning.fmha.problem import Problem
+from kgraph.planning.fmha.programs import program_of, variant_of
 from kgraph.planning.fmha.sizing import kernel_sizes, workspace
 from kgraph.planning.plan import Plan
 from kgraph.planning.stage import Stage

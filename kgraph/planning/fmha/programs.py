@@ -1,0 +1,78 @@
+"""From a problem's fields to the tile program, and the variant of it, that computes them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from kgraph.dtypes import DType
+from kgraph.kernels.attention.append import APPEND
+from kgraph.kernels.attention.backward import CONVERT_DQ, DOT_DO_O, DQ_DK_DV
+from kgraph.kernels.attention.forward import COMBINE, FORWARD
+from kgraph.kernels.attention.variant import Lengths, Program, Variant
+from kgraph.lang.formulas import Formula
+from kgraph.planning.fmha.fields import DATA_TYPES, ApiFamily, BiasType, Family, MaskType, QScaleType, RopeType
+from kgraph.planning.fmha.problem import Problem
+
+_PROGRAMS = {Family.FWD_SPLITKV_COMBINE: COMBINE, Family.FWD_APPENDKV: APPEND, Family.BWD_DOT_DO_O: DOT_DO_O}
+_PROGRAMS |= {Family.BWD_DQ_DK_DV: DQ_DK_DV, Family.BWD_CONVERT_DQ: CONVERT_DQ}
+_UNBOUNDED = 2**30  # a window this wide is no window
+
+
+def program_of(family: Family) -> Program:
+    return _PROGRAMS.get(family, FORWARD)
+
+
+def traced(function: Callable[..., Any] | None, takes_score: bool) -> Formula | None:
+    if function is None or isinstance(function, Formula):
+        return function
+    places: tuple[Any, ...] = ("int",) * 4
+    return Formula.of(function, "float", *places) if takes_score else Formula.of(function, *places)
+
+
+def variant_of(problem: Problem) -> Variant:
+    p, masked = problem, problem.mask_type is not MaskType.NO_MASK
+    listed = p.api_family is ApiFamily.BATCH_PREFILL and p.kv_lookup_table == "page_table_1d"
+    needs_lengths = (p.use_paged_kv and not listed) or p.api_family is ApiFamily.FWD_APPENDKV
+
+    def lengths(given: bool, cumulative: bool) -> Lengths:
+        return "seqlen" if given else "cu_seqlen" if cumulative else None
+
+    def bound(size: int) -> int | None:
+        return size if masked and 0 <= size < _UNBOUNDED else None
+
+    dtype, out_dtype = DATA_TYPES.get(p.data_type, (DType.F32, DType.F32))
+    return Variant(
+        dtype=dtype,
+        out_dtype=out_dtype,
+        packed=p.is_group_mode,
+        q_lengths=lengths(p.has_seqlen_q, p.has_cu_seqlen_q),
+        k_lengths=None
+        if listed
+        else lengths(p.has_seqlen_k or (needs_lengths and not p.has_cu_seqlen_k), p.has_cu_seqlen_k),
+        min_seqlen_q=p.min_seqlen_q if p.skip_min_seqlen_q else None,
+        paging="page_table" if listed else "block_table" if p.use_paged_kv else None,
+        page_size=p.page_size,
+        vectorized=p.api_family is ApiFamily.BATCH_PREFILL and p.kv_memory_layout == "vectorized",
+        gappy=p.is_gappy,
+        cache_batch_idx=p.has_cache_batch_idx,
+        left=bound(p.window_size_left),
+        right=bound(p.window_size_right),
+        bottom_right=p.mask_type is MaskType.BOTTOM_RIGHT or (not masked and p.bias_type is BiasType.ALIBI),
+        sink_size=p.sink_size,
+        sink_logit=(p.has_sink and not p.sink_size) if p.has_sink_logit is None else p.has_sink_logit,
+        bias=None if p.bias_type is BiasType.NO_BIAS else p.bias_type.value,
+        soft_cap=p.has_logits_soft_cap,
+        score_mod=traced(p.score_mod, takes_score=True),
+        mask_mod=traced(p.mask_mod, takes_score=False),
+        dropout=p.has_dropout,
+        descaled=p.qscale_type is QScaleType.PERTENSOR,
+        split=p.api_family is ApiFamily.FWD_SPLITKV,
+        lse=p.has_lse,
+        store_randval=p.is_store_randval,
+        dbias=p.has_dbias,
+        deterministic=p.is_deterministic,
+        rope=None if p.rope_type is RopeType.NONE else p.rope_type.value,
+        rotary_dim=p.rotary_dim,
+        rotate_each_query=masked,
+    )
