@@ -271,6 +271,7 @@ def test_a_plan_of_keys_has_a_graph_but_cannot_run():
     asked = problem(api_family="bwd", is_deterministic=True, seqlen_k=300)
     plan = dispatcher(*map(stub, BACKWARD)).plan(asked)
     graph = plan.graph
+    graph.validate()
     fill, dot, gradients, convert = graph.control.section(graph.root)
     accumulator = graph.mapper.get(fill, "writes")
     assert isinstance(graph.control[fill], ops.Fill) and graph.control.compare(dot, gradients) == "left_first"

@@ -133,6 +133,7 @@ FUNCTIONS["logic"] = (
     lambda x: abs(1 - x) * ((x > 1) & ~(x >= 2) | (x == x * x)),
     lambda x: abs(1 - x) * ((x > 1) & (x < 2)),
 )
+FUNCTIONS["powers"] = (lambda x: x**3 + 0.5**x,) * 2
 FUNCTIONS["integers"] = lambda x: (x * 9).astype("i32") % 4 ^ 1, lambda x: (x * 9).astype(int) % 4 ^ 1
 
 

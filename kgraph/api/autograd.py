@@ -9,7 +9,7 @@ import torch
 from kgraph.errors import ArgumentError
 
 if TYPE_CHECKING:
-    from kgraph.api.attention import AttentionCall
+    from kgraph.api.attention_call import AttentionCall
 
 wants_gradients = torch.is_grad_enabled
 

@@ -122,7 +122,11 @@ def plan_attention(
     pipeline: Pipeline | None = None,
 ) -> Plan:
     problem.check()
-    if tile is not None and not (len(tile) == 2 and all(isinstance(side, int) and 0 < side <= 256 for side in tile)):
+    if tile is not None and not (
+        isinstance(tile, Sequence)
+        and len(tile) == 2
+        and all(isinstance(side, int) and 0 < side <= 256 for side in tile)
+    ):
         raise ArgumentError(f"attention's tile is (queries, keys), each from 1 to 256; not {tile!r}")
     registry = fmha.BuiltinRegistry(tile, lambda schedule: pipeline_for(target, num_stages, pipeline or schedule))
     return fmha.Dispatcher(registry, get_target(target or DEFAULT_TARGET).multiprocessors).plan(problem)

@@ -57,7 +57,7 @@ def matmul(
             forms.append((name, form))
             addresses.append(address)
     sides = tuple(tile) if isinstance(tile, list) else tile
-    call, result = _prepare(tuple(forms), alpha != 1, activation, target, sides, num_stages)
+    call, result = _prepare(tuple(forms), alpha != 1, activation and str(activation), target, sides, num_stages)
     if out is None:
         library = library_of(a)
         arrays.append(out := library.empty(a, result.shape, result.dtype))

@@ -75,7 +75,8 @@ def _coordinates_are_set_once(graph: KernelGraph) -> Iterator[str]:
 def _accesses_are_declared(graph: KernelGraph) -> Iterator[str]:
     for op in graph.control.nodes():
         for tag in effects(graph, op).touched:
-            if isinstance(graph.coordinates[tag], dims.User):
+            in_workspace = graph.coordinates[tag].offset is not None and isinstance(graph.control[op], ops.Fill)
+            if isinstance(graph.coordinates[tag], dims.User) and not in_workspace:
                 parameter = graph.parameter_of(tag)
                 if not parameter.is_tensor or (tag in effects(graph, op).writes and parameter.access is Access.IN):
                     declared = f"{parameter.name}, which is declared '{parameter.access}'"

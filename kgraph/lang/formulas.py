@@ -33,9 +33,9 @@ class Formula:
         with trace.active():
             try:
                 result = as_value(function(*(formula(_argument(number, kind)) for number, kind in enumerate(kinds))))
-            except TypeError as error:
+            except (TypeError, IndexError) as error:
                 raise BuildError(
-                    f"{function!r} must take {len(kinds)} values, and use kgraph.lang on them: {error}"
+                    f"{function!r} must take {len(kinds)} values, and use only operators and kgraph.lang on them: {error}"
                 ) from error
             if result.shape or len(trace.graph.control) > 1:
                 raise BuildError(f"{function!r} must be element-wise: it cannot load, loop or reduce")

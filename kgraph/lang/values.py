@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -80,6 +81,18 @@ class Value:
     __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
     __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
     __neg__, __abs__, __invert__ = _operator("neg"), _operator("abs"), _operator("not")
+
+    def __pow__(self, power: int) -> Value:
+        if not isinstance(power, int) or not 1 <= power <= 16:
+            raise BuildError(
+                f"a power must be an int from 1 to 16, not {power!r}; use lang.sqrt, or lang.exp and lang.log"
+            )
+        return self * (1 if power == 1 else self ** (power - 1))
+
+    def __rpow__(self, base: float) -> Value:
+        if not isinstance(base, int | float) or base <= 0:
+            raise BuildError(f"the base of a power must be a positive number, not {base!r}")
+        return elementwise("exp2", self * math.log2(base))
 
     def __eq__(self, other: Any) -> Value:  # type: ignore[override]
         return elementwise("eq", self, other)

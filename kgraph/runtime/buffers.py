@@ -10,6 +10,8 @@ import numpy as np
 
 from kgraph.runtime.driver import checked, cuda, device
 
+_SCRATCH_BYTES, _HEAD_START = 256 << 20, 40
+
 
 class DeviceArray:
     """A copy, on GPU 0, of a NumPy array that has no gaps."""
@@ -30,9 +32,12 @@ class DeviceArray:
 def median_seconds(call: Callable[[], object], bursts: int = 5, burst: int = 10) -> float:
     """The GPU time of a call that works on the default stream, when calls follow each other."""
     driver, samples = cuda(), []
+    scratch = DeviceArray(np.empty(_SCRATCH_BYTES, np.uint8), upload=False)
     with device(0).current():
         start, end = (checked(driver.cuEventCreate(0)) for _ in range(2))
         for _ in range(bursts):
+            for _ in range(_HEAD_START):  # keeps the GPU busy while the host queues the burst
+                device(0).clear(scratch.address, _SCRATCH_BYTES, 0)
             call()
             checked(driver.cuEventRecord(start, 0))
             for _ in range(burst):

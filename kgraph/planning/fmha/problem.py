@@ -118,7 +118,7 @@ class Problem(Features):
     def check(self) -> None:
         """Raise an error that names the field, if the problem cannot be run."""
         for field, complaint in self._complaints():
-            raise ArgumentError(f"{field} is {getattr(self, field)!r}, but {complaint}")
+            raise ArgumentError(f"{field} is {str(getattr(self, field)) or 'empty'}, but {complaint}")
 
     def _complaints(self) -> Iterator[tuple[str, str]]:
         api, appending = self.api_family, self.api_family is ApiFamily.FWD_APPENDKV
