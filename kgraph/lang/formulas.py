@@ -35,7 +35,7 @@ class Formula:
                 result = as_value(function(*(formula(_argument(number, kind)) for number, kind in enumerate(kinds))))
             except (TypeError, IndexError) as error:
                 raise BuildError(
-                    f"{function!r} must take {len(kinds)} values, and use only operators and kgraph.lang on them: {error}"
+                    f"{function!r} must take {len(kinds)} values, and use operators and kgraph.lang: {error}"
                 ) from error
             if result.shape or len(trace.graph.control) > 1:
                 raise BuildError(f"{function!r} must be element-wise: it cannot load, loop or reduce")
