@@ -11,6 +11,7 @@ from functools import lru_cache
 from typing import Any, TypedDict
 
 from kgraph.api.graphs import plan_attention
+from kgraph.dtypes import DType
 from kgraph.errors import ArgumentError
 from kgraph.graph.sizes import tile_count
 from kgraph.lang.formulas import Formula
@@ -153,7 +154,7 @@ def attend(
 def _empty_results(problem: fmha.Problem, q: Any, out: Any) -> Any:
     library, rows = library_of(q), tuple(q.shape[:-1])
     o = library.empty(q, (*rows, problem.hdim_v), describe(q)[0].dtype) if out is None else out
-    return (o, library.empty(q, rows, DATA_TYPES["fp32"][0])) if problem.has_lse else o
+    return (o, library.empty(q, rows, DType.F32)) if problem.has_lse else o
 
 
 def _seed(q: Any) -> int:

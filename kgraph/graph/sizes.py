@@ -68,6 +68,10 @@ def size_symbol(name: str) -> Any:
     return sympy.Symbol(name, integer=True, nonnegative=True)
 
 
+def is_symbolic(size: Size) -> bool:
+    return isinstance(size, sympy.Expr) and bool(size.free_symbols)
+
+
 def tile_count(size: Size, tile: int) -> Size:
     """How many tiles cover `size`, in the same kind of number."""
     if tile == 1:

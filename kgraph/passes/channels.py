@@ -21,7 +21,7 @@ from kgraph.transforms.arrangements import add_slots
 from kgraph.transforms.editing import add_op, detach, insert_after, insert_before, prepend, update_op
 
 _MOST_USEFUL_STAGES = 6
-SPARE_BYTES = 1024  # for barriers and alignment
+_SPARE_BYTES = 1024  # for barriers and alignment
 
 
 @kernel_pass
@@ -38,16 +38,22 @@ def pipeline_copies(graph: KernelGraph, stages: int | None = None) -> None:
     if not looped:
         raise NotApplicable("no loop holds a bulk copy")
     outer = [copy for copy in copies if copy not in looped and _is_in_loop(flow, copy)]
-    stage_bytes, outer_bytes = (
-        sum(shared_bytes(graph, graph.mapper.need(c, dims.LDS)) for c in part) for part in (looped, outer)
-    )
-    room = target_of(graph).shared_bytes - SPARE_BYTES - shared_memory(graph).total
+    room, stage_bytes = free_shared_bytes(graph), buffer_bytes(graph, looped)
     fitting = 1 + room // stage_bytes
     stages = max(1, min(fitting, _MOST_USEFUL_STAGES)) if stages is None else stages
     check_count("the number of stages", stages, 64)
-    outer_stages = 2 if room - (stages - 1) * stage_bytes >= outer_bytes else 1
+    outer_stages = 2 if room - (stages - 1) * stage_bytes >= buffer_bytes(graph, outer) else 1
     add_channels(flow, dict.fromkeys(copies, 1) | dict.fromkeys(outer, outer_stages) | dict.fromkeys(looped, stages))
     check_shared_limit(graph, f"num_stages={fitting} would fit." if fitting > 0 else "A smaller tile would fit.")
+
+
+def free_shared_bytes(graph: KernelGraph) -> int:
+    return target_of(graph).shared_bytes - _SPARE_BYTES - shared_memory(graph).total
+
+
+def buffer_bytes(graph: KernelGraph, copies: list[int]) -> int:
+    """What one more stage of these copies would take."""
+    return sum(shared_bytes(graph, graph.mapper.need(copy, dims.LDS)) for copy in copies)
 
 
 def unsynchronised_copies(flow: Dataflow) -> list[int]:

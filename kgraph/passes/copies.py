@@ -9,7 +9,7 @@ import numpy as np
 
 from kgraph.analysis.assumptions import Assumptions
 from kgraph.analysis.dataflow import Dataflow
-from kgraph.analysis.shared import byte_addresses, shared_bytes, shared_memory
+from kgraph.analysis.shared import byte_addresses
 from kgraph.dtypes import DType
 from kgraph.errors import NotApplicable
 from kgraph.graph import dims, edges, ops
@@ -19,7 +19,7 @@ from kgraph.graph.indexing import Indexer, positions
 from kgraph.graph.kernel import KernelGraph
 from kgraph.graph.parameters import Access
 from kgraph.passes.base import kernel_pass
-from kgraph.passes.channels import SPARE_BYTES, innermost_copies
+from kgraph.passes.channels import buffer_bytes, free_shared_bytes, innermost_copies
 from kgraph.targets import target_of
 from kgraph.transforms import remove_op
 from kgraph.transforms.arrangements import add_buffer, add_slots, swizzle_buffer
@@ -112,10 +112,10 @@ def select_bulk_copies(graph: KernelGraph) -> None:
     """
     flow, indexer = Dataflow(graph), Indexer(graph)
     refusals, found = [], False
-    for store in flow.find(ops.StoreLDSTile):
+    for store in flow.find(ops.StoreLDSTile) if flow.find(ops.TensorContraction) else ():
         tile, buffer = (graph.mapper.need(store, role) for role in (dims.MacroTile, dims.LDS))
         load = flow.definition(tile)
-        if not (load and isinstance(graph.control[load], ops.LoadTiled) and flow.find(ops.TensorContraction)):
+        if not (load and isinstance(graph.control[load], ops.LoadTiled)):
             continue
         user = graph.mapper.need(load, dims.User)
         try:
@@ -148,9 +148,7 @@ def stage_stores(graph: KernelGraph) -> None:
         raise NotApplicable("no result comes from a matrix unit")
     flow, refusals = Dataflow(graph), []
     stores = flow.find(ops.StoreTiled)
-    filled = [graph.mapper.need(op, dims.LDS) for op in innermost_copies(flow)]
-    room = target_of(graph).shared_bytes - SPARE_BYTES - shared_memory(graph).total
-    room -= sum(shared_bytes(graph, buffer) for buffer in filled)  # a second stage is worth more
+    room = free_shared_bytes(graph) - buffer_bytes(graph, innermost_copies(flow))  # a second stage is worth more
     for store in stores:
         try:
             room -= _stage_store(flow, store, room)

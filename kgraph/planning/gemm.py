@@ -7,12 +7,10 @@ import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 
-import sympy
-
 from kgraph.dtypes import DType, as_dtype
 from kgraph.errors import ArgumentError, LimitError
 from kgraph.graph.parameters import MAX_AXIS, Storage, dense_strides
-from kgraph.graph.sizes import Size
+from kgraph.graph.sizes import Size, is_symbolic, tile_count
 from kgraph.kernels.activations import Activation
 from kgraph.kernels.gemm import GemmKernel
 from kgraph.targets.records import Target
@@ -78,7 +76,7 @@ class Gemm:
 
 
 def _check_size(name: str, size: Size) -> None:
-    if isinstance(size, sympy.Expr) and size.free_symbols:
+    if is_symbolic(size):
         return
     if not isinstance(size, numbers.Integral) or int(size) < 0:
         raise ArgumentError(f"{name} must be an integer of at least 0, or a sympy expression; not {size!r}")
@@ -151,10 +149,10 @@ def _choose_tile(problem: Gemm, storage: Mapping[str, Storage], target: Target) 
         speeds.pop((128, 256), None)  # nor has the widest for two more tiles in its epilogue
 
     def tiles(tile: tuple[int, int]) -> int:
-        return math.prod(_typical(*problem.batch_shape)) * -(-m // tile[0]) * -(-n // tile[1])
+        return math.prod(_typical(*problem.batch_shape)) * tile_count(m, tile[0]) * tile_count(n, tile[1])
 
     def rounds(tile: tuple[int, int]) -> int:
-        return max(1, -(-tiles(tile) // target.multiprocessors))
+        return max(1, tile_count(tiles(tile), target.multiprocessors))
 
     best = min(speeds, key=lambda tile: rounds(tile) * math.prod(tile) / speeds[tile])
     reason = f"the soonest done of {len(speeds)}, with {tiles(best)} tiles in {rounds(best)} round(s) of workgroups"

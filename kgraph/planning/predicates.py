@@ -16,7 +16,7 @@ class Refusal(NamedTuple):
 
 
 class Predicate:
-    """Call it for a bool, or ask for its `refusals`. Combine predicates with &, | and ~."""
+    """Call it for a bool, or ask for its `refusals`. Combine predicates with &."""
 
     def refusals(self, subject: Any) -> Iterator[Refusal]:
         """Each reason why it does not hold of `subject`; none if it does."""
@@ -28,12 +28,6 @@ class Predicate:
     def __and__(self, other: Predicate) -> Predicate:
         return And((self, other))
 
-    def __or__(self, other: Predicate) -> Predicate:
-        return Or((self, other))
-
-    def __invert__(self) -> Predicate:
-        return Not(self)
-
 
 @dataclass(frozen=True)
 class And(Predicate):
@@ -44,26 +38,6 @@ class And(Predicate):
     def refusals(self, subject: Any) -> Iterator[Refusal]:
         for part in self.parts:
             yield from part.refusals(subject)
-
-
-@dataclass(frozen=True)
-class Or(Predicate):
-    """With no parts, it never holds."""
-
-    parts: tuple[Predicate, ...] = ()
-
-    def refusals(self, subject: Any) -> Iterator[Refusal]:
-        if not any(part(subject) for part in self.parts):
-            yield from And(self.parts).refusals(subject) if self.parts else [Refusal("predicate", "never holds")]
-
-
-@dataclass(frozen=True)
-class Not(Predicate):
-    part: Predicate
-
-    def refusals(self, subject: Any) -> Iterator[Refusal]:
-        if self.part(subject):
-            yield Refusal("predicate", f"{self.part} must not hold")
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,6 +10,7 @@ from typing import NamedTuple
 from kgraph.dtypes import DType
 from kgraph.graph.kernel import KernelGraph
 from kgraph.graph.parameters import Storage
+from kgraph.graph.sizes import is_symbolic, tile_count
 from kgraph.kernels.attention.append import APPEND
 from kgraph.kernels.attention.backward import CONVERT_DQ, DQ_DK_DV
 from kgraph.kernels.attention.forward import FORWARD
@@ -18,7 +18,7 @@ from kgraph.kernels.attention.variant import Program, Tiling, Variant
 from kgraph.passes import Pipeline, default_pipeline
 from kgraph.planning.fmha.fields import DATA_TYPES, ApiFamily, QScaleType
 from kgraph.planning.fmha.kernels import Algorithm, Kernel, KernelKey, Signature, TileShape, fields_read
-from kgraph.planning.fmha.problem import Problem, is_symbolic
+from kgraph.planning.fmha.problem import Problem
 from kgraph.planning.fmha.programs import program_of, variant_of
 from kgraph.planning.fmha.registry import Registry
 from kgraph.planning.fmha.sizing import MULTIPROCESSORS, kernel_sizes
@@ -27,17 +27,14 @@ from kgraph.targets import DEFAULT_TARGET
 
 _DEPTHS = (64, 128, 256)
 _LONG = 4096  # stands for a symbolic size
-_BASE = default_pipeline().without(
-    "group_tiles", "take_turns"
-)  # the two groups of threads fall into step by themselves
+_BASE = default_pipeline().without("group_tiles", "take_turns")  # the two groups of threads fall into step anyway
+_ROLES = _BASE.with_options("specialize_warps", producer_registers=24)
 
 # How each kind of kernel is lowered. A persistent grid hands out tiles in a fixed order, so it needs equal ones.
 _SCHEDULES: dict[str, Pipeline] = {
-    "persistent": _BASE.with_options("specialize_warps", producer_registers=24).with_options(
-        "pipeline_copies", stages=2
-    ),
-    "roles": _BASE.without("persist").with_options("specialize_warps", producer_registers=24),
-    "backward": _BASE.without("persist", "fuse_epilogue").with_options("specialize_warps", producer_registers=24),
+    "persistent": _ROLES.with_options("pipeline_copies", stages=2),
+    "roles": _ROLES.without("persist"),
+    "backward": _ROLES.without("persist", "fuse_epilogue"),
     "streaming": _BASE.without("persist", "specialize_warps", "stage_stores").with_options("pipeline_copies", stages=2),
     "plain": _BASE.without("persist"),
 }
@@ -85,18 +82,13 @@ def _designs(problem: Problem) -> Iterator[_Design]:
 
 def _cost(problem: Problem, design: _Design) -> float:
     """Rounds of workgroups, times the work of one."""
-    batch, length = (_LONG if is_symbolic(size) else int(size) for size in (problem.batch, problem.eff_q))
-    group = max(1, problem.nhead_q // problem.nhead_k) if design.tiling.shares_heads else 1
-    tiles = (
-        batch
-        * problem.nhead_q
-        // group
-        * max(1, problem.num_splits)
-        * math.ceil(length * group / design.tiling.queries)
-    )
     if problem.api_family is ApiFamily.BWD:
         return 1 / design.speed
-    return (max(1, math.ceil(tiles / MULTIPROCESSORS)) + tiles * 1e-6) * design.tiling.queries / design.speed
+    batch, length = (_LONG if is_symbolic(size) else int(size) for size in (problem.batch, problem.eff_q))
+    group = max(1, problem.nhead_q // problem.nhead_k) if design.tiling.shares_heads else 1
+    sequences = batch * problem.nhead_q // group * max(1, problem.num_splits)
+    tiles = sequences * tile_count(length * group, design.tiling.queries)
+    return (max(1, tile_count(tiles, MULTIPROCESSORS)) + tiles * 1e-6) * design.tiling.queries / design.speed
 
 
 def _signature(problem: Problem, tiling: Tiling) -> Signature:

@@ -45,8 +45,8 @@ class Selection(NamedTuple):
 
     def explain(self) -> Iterator[str]:
         family = self.problem.requested_family
-        refusals = {kernel: kernel.refusals(self.problem) for kernel in self.refused}
         rivals = [kernel for kernel in self.refused if kernel.key.signature.family is family]
+        refusals = {kernel: kernel.refusals(self.problem) for kernel in rivals}
         if self.kernel:
             yield f"{family}: {self.kernel.name}, by {self.strategy}"
             yield from (f"  runner-up: {kernel.name}" for kernel in self.ranked[1:])
@@ -143,7 +143,10 @@ def _launch(selection: Selection) -> ops.Launch:
     def no_program() -> Any:
         raise NoKernelError(f"{kernel.name} is only a key: it has no program to run")
 
-    parameters = program_of(problem.requested_family).parameters(variant_of(problem))
-    stage = kernel.build(problem) if kernel.build else Stage(no_program, Pipeline(()), parameters=parameters)
+    if kernel.build:
+        stage = kernel.build(problem)
+    else:
+        parameters = program_of(problem.requested_family).parameters(variant_of(problem))
+        stage = Stage(no_program, Pipeline(()), parameters=parameters)
     stage.name, stage.family, stage.kernel = kernel.name, problem.requested_family, kernel
     return ops.Launch(stage, implicit=selection.kernel is None)

@@ -7,10 +7,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import sympy
-
 from kgraph.errors import ArgumentError
-from kgraph.graph.sizes import Size
+from kgraph.graph.sizes import Size, is_symbolic
 from kgraph.planning.fmha.fields import FEATURES, ApiFamily, BiasType, Family, Features, RopeType, spelled
 
 MAX_SPLITS = 128
@@ -19,10 +17,6 @@ _STAGES = {
     ApiFamily.FWD_SPLITKV: (Family.FWD_SPLITKV, Family.FWD_SPLITKV_COMBINE),
     ApiFamily.BWD: (Family.BWD_DOT_DO_O, Family.BWD_DQ_DK_DV, Family.BWD_CONVERT_DQ),
 }
-
-
-def is_symbolic(size: Size) -> bool:
-    return isinstance(size, sympy.Basic) and bool(size.free_symbols)
 
 
 def _is_positive(size: Size) -> bool:

@@ -9,10 +9,10 @@ from fractions import Fraction
 import sympy
 
 from kgraph.errors import ArgumentError
-from kgraph.graph.sizes import Size, tile_count
+from kgraph.graph.sizes import Size, is_symbolic, tile_count
 from kgraph.planning.fmha.fields import ApiFamily, BiasType, MaskType
 from kgraph.planning.fmha.kernels import Kernel
-from kgraph.planning.fmha.problem import MAX_SPLITS, Problem, is_symbolic
+from kgraph.planning.fmha.problem import MAX_SPLITS, Problem
 from kgraph.planning.workspace import Workspace, lay_out
 from kgraph.targets import DEFAULT_TARGET, get_target
 
