@@ -9,17 +9,20 @@ from kgraph.errors import KGraphError
 
 if TYPE_CHECKING:
     from kgraph import lang, passes, transforms
+    from kgraph.analysis.report import Analysis
     from kgraph.api.attention import append_kv, attention, attention_packed, attention_paged
-    from kgraph.api.graphs import check, compile, emit, plan, simulate
+    from kgraph.api.graphs import analyze, check, compile, emit, plan, simulate
     from kgraph.api.matmul import matmul
     from kgraph.graph.expr import ref
     from kgraph.graph.kernel import KernelGraph
+    from kgraph.io import load, save
     from kgraph.planning.fmha import Problem as Attention
     from kgraph.planning.gemm import Gemm
     from kgraph.planning.plan import Plan
     from kgraph.sim.findings import CheckError, Finding
 
 __all__ = [
+    "Analysis",
     "Attention",
     "CheckError",
     "Finding",
@@ -27,6 +30,7 @@ __all__ = [
     "KGraphError",
     "KernelGraph",
     "Plan",
+    "analyze",
     "append_kv",
     "attention",
     "attention_packed",
@@ -35,21 +39,25 @@ __all__ = [
     "compile",
     "emit",
     "lang",
+    "load",
     "matmul",
     "passes",
     "plan",
     "ref",
+    "save",
     "simulate",
     "transforms",
 ]
 
 # Names load on first use, so that `kgraph --help` does not wait for sympy.
 _HOMES = {
+    "analysis.report": ("Analysis",),
     "api.attention": ("Attention", "append_kv", "attention", "attention_packed", "attention_paged"),
-    "api.graphs": ("check", "compile", "emit", "plan", "simulate"),
+    "api.graphs": ("analyze", "check", "compile", "emit", "plan", "simulate"),
     "api.matmul": ("matmul",),
     "graph.expr": ("ref",),
     "graph.kernel": ("KernelGraph",),
+    "io": ("load", "save"),
     "planning.gemm": ("Gemm",),
     "planning.plan": ("Plan",),
     "sim.findings": ("CheckError", "Finding"),

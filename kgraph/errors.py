@@ -34,6 +34,10 @@ class LimitError(KGraphError):
     """A request is past a limit of the hardware or of the simulator."""
 
 
+class FormatError(KGraphError):
+    """A file is damaged, or is not what it should be. The message names the place."""
+
+
 class ToolError(KGraphError):
     """A compiler, driver, renderer or optional package is missing or has failed."""
 

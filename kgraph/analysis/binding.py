@@ -20,23 +20,37 @@ Sizes = Mapping[Any, Any]
 _ALLOCATED = (Access.OUT, Access.ACCUMULATE)
 
 
+def name_arguments(
+    kernel: Kernel, args: Sequence[Any], keywords: Mapping[str, Any], required: Sequence[str] | None = None
+) -> dict[str, Any]:
+    """Arguments by parameter name, without those that are None. Just the `required` ones may be given in order."""
+    names = [parameter.name for parameter in kernel.parameters]
+    if len(args) > len(names):
+        raise ArgumentError(f"{_signature(kernel)} was given {len(args)} arguments")
+    positional = [name for name in (_required(kernel, {}) if required is None else required) if name not in keywords]
+    given = dict(zip(positional if len(args) == len(positional) else names, args, strict=False))
+    if wrong := [name for name in keywords if name in given or name not in names]:
+        raise ArgumentError(f"{_signature(kernel)} was given an unknown or repeated argument: {', '.join(wrong)}")
+    return {name: value for name, value in (given | dict(keywords)).items() if value is not None}
+
+
 def match_arguments(
     kernel: Kernel, args: Sequence[Any], keywords: Mapping[str, Any], defaults: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Arguments by parameter name. Outputs may be left out, or given as None."""
-    names = [parameter.name for parameter in kernel.parameters]
-    required = [p.name for p in kernel.parameters if p.access not in _ALLOCATED and p.name not in defaults]
-    signature = f"{kernel.name}({', '.join(names)})"
-    if len(args) > len(names):
-        raise ArgumentError(f"{signature} was given {len(args)} arguments")
-    positional = [name for name in required if name not in keywords]
-    given = dict(zip(positional if len(args) == len(positional) else names, args, strict=False))
-    if wrong := [name for name in keywords if name in given or name not in names]:
-        raise ArgumentError(f"{signature} was given an unknown or repeated argument: {', '.join(wrong)}")
-    given = {name: value for name, value in (given | dict(keywords)).items() if value is not None}
+    """Like `name_arguments`, where only outputs and those with `defaults` may be left out."""
+    required = _required(kernel, defaults)
+    given = name_arguments(kernel, args, keywords, required)
     if missing := [name for name in required if name not in given]:
-        raise ArgumentError(f"{signature} is missing {', '.join(missing)}")
+        raise ArgumentError(f"{_signature(kernel)} is missing {', '.join(missing)}")
     return {**defaults, **given}
+
+
+def _required(kernel: Kernel, defaults: Mapping[str, Any]) -> list[str]:
+    return [p.name for p in kernel.parameters if p.access not in _ALLOCATED and p.name not in defaults]
+
+
+def _signature(kernel: Kernel) -> str:
+    return f"{kernel.name}({', '.join(parameter.name for parameter in kernel.parameters)})"
 
 
 def checked_scalar(parameter: Parameter, value: Any) -> int | float:
@@ -90,6 +104,20 @@ def shape_of(parameter: Parameter, values: Mapping[str, Any]) -> tuple[int, ...]
     if min(shape, default=0) < 0:
         raise ArgumentError(f"{parameter.name} would have the shape {list(shape)}")
     return shape
+
+
+def bind_strides(parameter: Parameter, shape: tuple[int, ...], values: dict[str, Any]) -> None:
+    """Give the strides that are still free the tightest values that the kernel's assumptions allow."""
+    contiguous, multiple = (
+        parameter.storage.contiguous_axis,
+        max(1, parameter.storage.alignment // parameter.dtype.bytes),
+    )
+    span = 1
+    for axis in sorted(range(len(shape)), key=lambda axis: (axis != contiguous, -axis)):
+        stride = as_expr(parameter.strides[axis])
+        if stride.op == "symbol":
+            values.setdefault(stride.data, span + -span % multiple)
+        span = max(span, value_of(stride, values) * shape[axis])
 
 
 def unmet_size_assumption(parameter: Parameter, shape: Sequence[int]) -> str | None:

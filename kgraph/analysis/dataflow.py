@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from kgraph.graph import dims
 from kgraph.graph.effects import Effects, chain, effects
@@ -25,10 +25,12 @@ class Dataflow:
         self.rank = {op: number for number, op in enumerate(self.order)}
         self.parent: dict[int, int] = {}
         self.siblings: dict[int, list[int]] = {}
+        self._place: dict[int, int] = {}  # among its siblings
         for op in self.order:
             for section in graph.control.sections(op).values():
                 self.parent |= dict.fromkeys(section, op)
                 self.siblings |= dict.fromkeys(section, section)
+                self._place |= {child: number for number, child in enumerate(section)}
         first_users: dict[str, int] = {}
         coordinates = graph.coordinates
         self._users = {tag: first_users.setdefault(coordinates[tag].name, tag) for tag in coordinates.find(dims.User)}
@@ -55,6 +57,8 @@ class Dataflow:
             own, outside = chain(self.graph, memory)
             sizes = [size for tag in own for size in (coordinates[tag].size, coordinates[tag].stride)]
             reads = reads | outside | {tag for size in sizes if isinstance(size, Expr) for tag in size.refs}
+        if trip := self.graph.mapper.get(op, dims.ForLoop):
+            reads = reads.union(getattr(coordinates[trip].size, "refs", ()))
         return Effects(*(frozenset(map(self.storage, side)) for side in (reads, writes)))
 
     def storage(self, tag: int) -> int:
@@ -75,9 +79,9 @@ class Dataflow:
 
     def beside(self, op: int, inner: int) -> int | None:
         """The operation in the same section as `op` that is, or contains, `inner`."""
-        return next(
-            (outer for outer in (inner, *self.around(inner)) if self.siblings.get(outer) is self.siblings[op]), None
-        )
+        while inner in self.parent and self.siblings[inner] is not self.siblings[op]:
+            inner = self.parent[inner]
+        return inner if inner in self.parent else None
 
     def combined(self, outer: Iterable[int]) -> Effects:
         """The effects of these operations and of everything inside them."""
@@ -89,9 +93,25 @@ class Dataflow:
         """Whether `op` may be put off until just before `later`, if the operations in `along` move with it."""
         if self.siblings[op] is not self.siblings[later] or self.rank[op] > self.rank[later]:
             return False
-        section = self.siblings[op]
-        between = set(section[section.index(op) + 1 : section.index(later)]) - set(along)
-        return not self.effects[op].conflicts(self.combined(between))
+        return not self.effects[op].conflicts(self.combined(set(self.between(op, later)) - set(along)))
+
+    def between(self, first: int, second: int) -> list[int]:
+        """The operations that stand between two of one section."""
+        return self.siblings[first][self._place[first] + 1 : self._place[second]]
+
+    def users(self, tag: int) -> list[int]:
+        """Its readers and writers, in program order."""
+        return sorted({*self.readers[tag], *self.writers[tag]}, key=self.rank.__getitem__)
+
+    def is_local(self, tag: int, within: Container[int] | None = None) -> bool:
+        """Whether its first user sets it for all the others, so that no old value is ever used; all `within` these."""
+        first, *others = self.users(tag)
+        return (
+            not isinstance(self.graph.coordinates[tag], dims.User)
+            and tag in self.effects[first].writes - self.effects[first].reads
+            and all(self.beside(first, op) for op in others)
+            and (within is None or all(op in within for op in (first, *others)))
+        )
 
     def definition(self, tile: int) -> int | None:
         """The one operation that writes `tile`."""

@@ -42,6 +42,13 @@ def shared_memory(graph: KernelGraph) -> SharedMemory:
     return SharedMemory(offsets, total)
 
 
+def overlapping_buffers(graph: KernelGraph) -> dict[int, list[int]]:
+    """Each buffer, with those that have some of the same bytes; itself among them."""
+    offsets = shared_memory(graph).offsets
+    spans = {tag: (offsets[tag], offsets[tag] + shared_bytes(graph, tag)) for tag in graph.coordinates.find(dims.LDS)}
+    return {tag: [t for t, (lo, hi) in spans.items() if lo < end and start < hi] for tag, (start, end) in spans.items()}
+
+
 def check_shared_limit(graph: KernelGraph, advice: str = "A smaller tile would fit.") -> None:
     target, needed = target_of(graph), shared_memory(graph).total
     if needed > target.shared_bytes:

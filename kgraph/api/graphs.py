@@ -1,4 +1,4 @@
-"""Simulating, checking, emitting, compiling and planning."""
+"""Simulating, checking, analysing, emitting, compiling and planning."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from kgraph.analysis.binding import Sizes, match_arguments
+from kgraph.analysis.report import Analysis, analyze_kernel
 from kgraph.errors import ArgumentError
 from kgraph.graph.kernel import KernelGraph
 from kgraph.passes import Pipeline, default_pipeline
@@ -89,6 +90,14 @@ def compile(graph: KernelGraph, target: str | None = None) -> CompiledKernel:
     return CompiledKernel(Stage(_checked(graph), pipeline_for(target)))
 
 
+def analyze(graph: KernelGraph, sizes: Sizes | None = None, target: str | None = None) -> Analysis:
+    """What a kernel costs. A tile-level graph is first lowered by the default pipeline.
+
+    Its formulas need no `sizes`. The totals, the roofline and the counts of accesses need every symbol's value.
+    """
+    return analyze_kernel(Stage(_checked(graph), pipeline_for(target)).graph, sizes or {})
+
+
 def plan(
     problem: Gemm | fmha.Problem | KernelGraph,
     target: str | None = None,
@@ -111,7 +120,14 @@ def plan(
     kernel, reason = choose_kernel(problem, storage, get_target(target or DEFAULT_TARGET), tile)
     stage = Stage(kernel(), pipeline, storage)
     scalars = {p.name: getattr(problem, p.name) for p in stage.graph.kernel.parameters if not p.is_tensor}
-    return Plan._of(stage, reasons=[reason], sizes=fixed_sizes(problem), defaults=scalars, may_alias=IN_PLACE_INPUTS)
+    return Plan._of(
+        stage,
+        reasons=[reason],
+        sizes=fixed_sizes(problem),
+        defaults=scalars,
+        may_alias=IN_PLACE_INPUTS,
+        problem=problem,
+    )
 
 
 def plan_attention(

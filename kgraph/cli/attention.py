@@ -1,5 +1,6 @@
 """`kgraph attention`."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -18,6 +19,7 @@ def attention(
     window: Annotated[tuple[int, int], Option(help="With a mask: LEFT RIGHT; -1 is open.")] = (-1, 0),
     num_splits: Annotated[int, Option(help="Split the keys this many ways; 0 chooses.")] = 1,
     backward: Annotated[bool, Option("--backward", help="Plan the backward pass, without running it.")] = False,
+    save: Annotated[Path | None, Option(help="Write the plan to this file, for check, analyze and emit.")] = None,
     run: Annotated[bool, Option(help="With --no-run, only plan.")] = True,
     as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
@@ -37,6 +39,8 @@ def attention(
     }
     problem = kg.Attention(**fields)
     plan = kg.plan(problem)
+    if save:
+        kg.save(plan, save)
     heading = f"attention {batch} x {heads}/{problem.nhead_k} x {length}/{problem.seqlen_k} x {dim}, {dtype}, {masked}"
     report(
         fields, heading, plan, try_attention(problem, plan) if run and plan.is_valid and not backward else None, as_json

@@ -18,6 +18,7 @@ def gemm(
     target: Annotated[str | None, Option(help="The hardware to plan for.")] = None,
     source: Annotated[Path | None, Option(help="Write the kernel's source to this file.")] = None,
     picture: Annotated[Path | None, Option(help="Draw the lowered graph: .svg, .png, .pdf or .dot.")] = None,
+    save: Annotated[Path | None, Option(help="Write the plan to this file, for check, analyze and emit.")] = None,
     run: Annotated[bool, Option(help="With --no-run, only plan and write files.")] = True,
     as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
@@ -28,6 +29,8 @@ def gemm(
 
     problem = kg.Gemm(m, n, k, dtype, layout, batch=batch)
     plan = kg.plan(problem, target, tile=tile, num_stages=num_stages)
+    if save:
+        kg.save(plan, save)
     if picture:
         plan.stages[0].graph.draw(picture)
     if source:

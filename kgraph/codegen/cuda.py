@@ -161,12 +161,9 @@ class CudaKernel(Walk):
             exchange(f"{name}[e]")
 
     def _store_matrices(self, op: int, payload: ops.Store) -> None:
-        """Lane 8m + r names row r of matrix m, which starts in lane 4r, at that matrix's register."""
-        tile, lane = self.graph.mapper.need(op, dims.MacroTile), self.indexer.lane
+        tile = self.graph.mapper.need(op, dims.MacroTile)
         with self.each_register(tile, payload.width) as first:
-            offset = self.thread_address(op).offset.substitute(
-                {ELEMENT: first[ELEMENT] + lane // 8 * 2, LANE: lane % 8 * 4}
-            )
+            offset = self.thread_address(op).offset.substitute(first)
             row = f"&{self.name(op, dims.LDS)}[{self.printer(offset)}]"
             self.source.line(f"store_matrices({row}, {self.words(tile, first[ELEMENT])});")
 

@@ -247,11 +247,8 @@ class Walk:
     # Memory
 
     def thread_address(self, op: int) -> Address:
-        """In terms of the thread and its register. Of the threads that hold one element, the first stores it."""
-        payload = self.graph.control[op]
         layout = self.registers.layout(self.graph.mapper.need(op, dims.MacroTile))
-        offset, valid = self.indexer.transfer_address(op).substitute(at_position(layout.position))
-        return Address(offset, valid & layout.replica.equals(0) if isinstance(payload, ops.Store) else valid)
+        return layout.thread_address(self.indexer.transfer_address(op), self.graph.control[op])
 
     def words(self, tile: int, first: Expr) -> str:
         """A pointer to the 32-bit register that holds an element."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from kgraph.errors import GraphError
 from kgraph.graph import edges, ops
@@ -62,13 +62,26 @@ class ControlGraph(Hypergraph):
         return found
 
     def before(self, node: int) -> list[int]:
-        return self._related(node, Order.LEFT_FIRST)
+        """The operations that finish before `node` starts, within one trip of the loops around them."""
+        return self._related(node, later=False)
 
     def after(self, node: int) -> list[int]:
-        return self._related(node, Order.RIGHT_FIRST)
+        return self._related(node, later=True)
 
-    def _related(self, node: int, order: Order) -> list[int]:
-        return [other for other in self.nodes() if other != node and self.compare(other, node) is order]
+    def _related(self, node: int, later: bool) -> list[int]:
+        ancestors = self._ancestors(self.checked_node(node))
+        found = set() if later else {tag for tag, ranks in ancestors.items() if _AFTER in ranks}
+        stack = self.children(node, edges.Sequence) if later else []
+        for tag, ranks in ancestors.items():
+            for edge in self.outgoing(tag):
+                rank = _RANKS[type(self[edge])]
+                stack += self.outputs(edge) if (rank > min(ranks) if later else rank < max(ranks)) else []
+        reached = set(stack)
+        while stack:
+            fresh = set(self.children(stack.pop())) - reached
+            reached |= fresh
+            stack += fresh
+        return sorted(found | reached)
 
     def inside(self, node: int) -> list[int]:
         """Every operation within `node`, at any depth, in program order."""
@@ -78,7 +91,9 @@ class ControlGraph(Hypergraph):
         """The operations around `node`, innermost first."""
         return [tag for tag, ranks in self._ancestors(node).items() if ranks != {_AFTER}]
 
-    def section(self, node: int, kind: type[edges.ControlEdge] = edges.Body) -> list[int]:
+    def section(
+        self, node: int, kind: type[edges.ControlEdge] = edges.Body, priority: Callable[[int], float] = int
+    ) -> list[int]:
         """The operations directly in one section of `node`, in program order. Unordered ones go by tag."""
         heads = self.children(node, kind)
         followers: dict[int, list[int]] = {}
@@ -91,14 +106,14 @@ class ControlGraph(Hypergraph):
                 if follower not in waiting:
                     stack.append(follower)
                 waiting[follower] = waiting.get(follower, 0) + 1
-        ready = sorted(op for op, count in waiting.items() if not count)
+        ready = sorted((priority(op), op) for op, count in waiting.items() if not count)
         order = []
         while ready:
-            order.append(heapq.heappop(ready))
+            order.append(heapq.heappop(ready)[1])
             for follower in followers[order[-1]]:
                 waiting[follower] -= 1
                 if not waiting[follower]:
-                    heapq.heappush(ready, follower)
+                    heapq.heappush(ready, (priority(follower), follower))
         if len(order) < len(waiting):
             raise GraphError(f"the Sequence edges inside {self.describe(node)} form a cycle")
         return order

@@ -50,9 +50,13 @@ def chain(graph: KernelGraph, start: int) -> tuple[set[int], set[int]]:
         for edge in coordinates.neighbours(stack.pop()):
             if isinstance(coordinates[edge], edges.IndexEdge | edges.Axes):
                 for tag in set(coordinates.neighbours(edge)) - own:
-                    if isinstance(coordinates[tag], _SHARED_BY_CHAINS):
+                    if isinstance(coordinates[tag], _SHARED_BY_CHAINS) or _is_assigned(graph, tag):
                         outside.add(tag)
                     else:
                         own.add(tag)
                         stack.append(tag)
     return own, outside
+
+
+def _is_assigned(graph: KernelGraph, tag: int) -> bool:
+    return type(graph.coordinates[tag]) is dims.Linear and any(c.role == "dest" for c in graph.mapper.of_dimension(tag))

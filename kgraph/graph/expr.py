@@ -33,7 +33,20 @@ def _binary(op: str, *, swap: bool = False) -> Callable[[Expr, Any], Expr]:
 class Expr:
     """An immutable expression. Build one from `ref`, numbers, sympy sizes and Python's operators."""
 
-    __slots__ = ("__weakref__", "args", "data", "digest", "hi", "kind", "leaves", "limit", "lo", "op")
+    __slots__ = (
+        "__weakref__",
+        "args",
+        "data",
+        "depth",
+        "digest",
+        "hi",
+        "kind",
+        "leaves",
+        "length",
+        "limit",
+        "lo",
+        "op",
+    )
     __array_ufunc__ = None
     _op_priority = 100.0  # makes sympy defer to the reflected operators
 
@@ -45,6 +58,8 @@ class Expr:
     hi: float
     limit: Expr | None  # a symbolic bound that the value stays below
     leaves: frozenset[Expr]
+    depth: int
+    length: int  # its nodes, when it is written out as a tree
     digest: int  # orders terms the same way in every process
 
     __add__, __radd__ = _binary("add"), _binary("add", swap=True)
@@ -137,6 +152,7 @@ def _node(
         node = Expr()
         node.op, node.args, node.data, node.kind, node.lo, node.hi, node.limit = op, args, data, kind, lo, hi, limit
         node.leaves = frozenset({node}) if op in _LEAVES else frozenset().union(*(arg.leaves for arg in args))
+        node.depth, node.length = 1 + max((arg.depth for arg in args), default=0), 1 + sum(arg.length for arg in args)
         node.digest = zlib.crc32(f"{op}{spelling}{[arg.digest for arg in args]}".encode())
         node = _interned.setdefault(key, node)
     return node

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import numbers
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Self
 
@@ -52,7 +53,8 @@ class Hypergraph:
         self._links = nx.DiGraph()
         self._payloads: dict[int, Any] = {}
         self._ends: dict[int, tuple[tuple[int, ...], tuple[int, ...]]] = {}
-        self._last_tag = 0
+        self._by_type: defaultdict[type, set[int]] = defaultdict(set)
+        self._next_tag = 1  # a tag is never used twice
         self.edits = 0
 
     def __len__(self) -> int:
@@ -74,7 +76,12 @@ class Hypergraph:
             raise GraphError(f"the payload of element {tag} must be a {expected.__name__}, not {payload!r}")
         if self.is_edge(tag):
             payload.check_arity(*map(len, self._ends[tag]))
+        self._by_type[type(self[tag])].remove(tag)
+        self._store(self.checked(tag), payload)
+
+    def _store(self, tag: int, payload: Any) -> None:
         self._payloads[tag] = payload
+        self._by_type[type(payload)].add(tag)
         self.edits += 1
 
     def checked(self, tag: int) -> int:
@@ -100,14 +107,21 @@ class Hypergraph:
         if not is_edge and (inputs or outputs):
             raise GraphError(f"{type(payload).__name__} is a node; only edges have inputs and outputs")
         ends = self._checked_ends(payload, inputs, outputs) if is_edge else None
-        self._last_tag += 1
-        tag = self.tag_type(self._last_tag)
-        self._payloads[tag] = payload
-        self.edits += 1
+        tag = self.tag_type(self._next_tag)
+        self._next_tag += 1
+        self._store(tag, payload)
         self._links.add_node(tag)
         if ends:
             self._link(tag, ends)
         return tag
+
+    def _restore(self, tag: int, payload: Any) -> None:
+        """Add an element under a tag above all others. An edge has no ends until it is relinked."""
+        self._next_tag = tag + 1
+        self._store(self.tag_type(tag), payload)
+        self._links.add_node(self.tag_type(tag))
+        if isinstance(payload, self.edge_type):
+            self._ends[self.tag_type(tag)] = (), ()
 
     def relink(self, edge: int, inputs: Sequence[int] | None = None, outputs: Sequence[int] | None = None) -> None:
         """Give an edge new inputs, new outputs, or both."""
@@ -124,7 +138,7 @@ class Hypergraph:
         self.edits += 1
         for element in doomed:
             self._links.remove_node(element)
-            del self._payloads[element]
+            self._by_type[type(self._payloads.pop(element))].remove(element)
             self._ends.pop(element, None)
 
     def _checked_ends(self, edge: Any, *ends: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -151,7 +165,7 @@ class Hypergraph:
 
     def find(self, kind: Kinds) -> list[int]:
         """The elements of a kind, in tag order."""
-        return [tag for tag, payload in self._payloads.items() if isinstance(payload, kind)]
+        return sorted(tag for exact, tags in self._by_type.items() if issubclass(exact, kind) for tag in tags)
 
     def nodes(self) -> list[int]:
         return self.find(self.node_type)
@@ -202,4 +216,5 @@ class Hypergraph:
     def copy(self) -> Self:
         twin = copy.copy(self)
         twin._links, twin._payloads, twin._ends = self._links.copy(), dict(self._payloads), dict(self._ends)
+        twin._by_type = defaultdict(set, {exact: set(tags) for exact, tags in self._by_type.items()})
         return twin

@@ -104,11 +104,19 @@ class Indexer:
     def transfer_address(self, op: int) -> Address:
         """The address of a load or store, in terms of the position within its register tile."""
         payload = self.graph.control[op]
-        place = positions(self.graph.shape(self.graph.mapper.need(op, payload.registers)))
-        place = place[::-1] if payload.transposed else place
-        moved = [index + self.resolve(origin) for index, origin in zip(place, payload.origin, strict=False)]
-        offset, valid = self.address(self.graph.mapper.need(op, payload.memory), moved)
+        offset, valid = self.address(self.graph.mapper.need(op, payload.memory), self._place(op))
         return Address(offset, valid & self.resolve(payload.mask))
+
+    def tensor_indices(self, op: int) -> dict[int, Expr]:
+        """The index along each axis of the tensor, by SubDimension, of a load, a store or a tile-level copy."""
+        indices = self.indices(self.graph.mapper.need(op, dims.User), self._place(op))
+        return {tag: x for tag, x in indices.items() if isinstance(self.graph.coordinates[tag], dims.SubDimension)}
+
+    def _place(self, op: int) -> list[Expr]:
+        payload = self.graph.control[op]
+        place = positions(self.graph.shape(self.graph.mapper.need(op, getattr(payload, "registers", dims.User))))
+        place = place[::-1] if getattr(payload, "transposed", False) else place
+        return [index + self.resolve(origin) for index, origin in zip(place, payload.origin, strict=False)]
 
     def tile_operands(self, op: int) -> list[int]:
         """The tiles that an Assign reads, or that a load or store takes its indices or its mask from."""

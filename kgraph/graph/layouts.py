@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from kgraph.errors import GraphError
-from kgraph.graph import edges
+from kgraph.graph import edges, ops
 from kgraph.graph.coordinates import Solver
 from kgraph.graph.evaluate import evaluate
 from kgraph.graph.expr import ZERO, Expr, symbol
-from kgraph.graph.indexing import ELEMENT, LANE, WAVE, Indexer
+from kgraph.graph.indexing import ELEMENT, LANE, WAVE, Address, Indexer, at_position
 
 
 class TileLayout:
@@ -45,6 +45,17 @@ class TileLayout:
         """The position that each register of each thread holds, as [axis, thread, register]."""
         spread = (self.threads, self.registers)
         return np.stack([np.broadcast_to(evaluate(index, self.everywhere()), spread) for index in self.position])
+
+    def thread_address(self, address: Address, transfer: ops.Transfer) -> Address:
+        """In terms of the thread and its first register. Of the threads that hold one element, the first stores it.
+
+        Where a wavefront stores matrices, lane 8m + r names row r of matrix m, which starts in lane 4r.
+        """
+        offset, valid = address.substitute(at_position(self.position))
+        if getattr(transfer, "as_matrices", False):
+            lane = self._indexer.lane
+            offset = offset.substitute({ELEMENT: self.element + lane // 8 * 2, LANE: lane % 8 * 4})
+        return Address(offset, valid & self.replica.equals(0) if isinstance(transfer, ops.Store) else valid)
 
     def register_at(self, place: Sequence[Expr], over: dict[Any, Any]) -> Expr:
         """The register in which a thread holds `place`, which must be the same in every thread.

@@ -379,24 +379,28 @@ class StoreTileFromLDS(BulkCopy):
 # Synchronisation
 
 
-class Barrier(Operation):
+class Synchronisation(Operation):
+    """Orders work among threads and asynchronous units, in ways that its reads and writes do not show."""
+
+
+class Barrier(Synchronisation):
     """Every thread of the role, or of the workgroup, waits for the others."""
 
 
 @dataclass(frozen=True)
-class Fence(Operation):
+class Fence(Synchronisation):
     kind: FenceKind
 
 
 @dataclass(frozen=True)
-class Commit(Operation):
+class Commit(Synchronisation):
     """Closes a group of the operations issued to a queue."""
 
     queue: Queue
 
 
 @dataclass(frozen=True)
-class Wait(Operation):
+class Wait(Synchronisation):
     """Waits until at most `pending` committed groups are unfinished.
 
     Tiles mapped as "dest" are then ready, and buffers mapped as dims.LDS are no longer read.
@@ -406,21 +410,21 @@ class Wait(Operation):
     pending: int = 0
 
 
-class InitBarrier(Operation):
+class InitBarrier(Synchronisation):
     """Starts phase 0 of each slot of its dims.MBarrier."""
 
     single_thread = True
 
 
 @dataclass(frozen=True)
-class Arrive(Operation):
+class Arrive(Synchronisation):
     """Each wavefront arrives once at a slot of its dims.MBarrier. The buffers mapped as dims.LDS are given up."""
 
     slot: Expr
 
 
 @dataclass(frozen=True)
-class ExpectBytes(Operation):
+class ExpectBytes(Synchronisation):
     """One arrival, which also makes the phase wait for `bytes` bytes of copies."""
 
     slot: Expr
@@ -429,7 +433,7 @@ class ExpectBytes(Operation):
 
 
 @dataclass(frozen=True)
-class WaitBarrier(Operation):
+class WaitBarrier(Synchronisation):
     """Waits until the phase with this `parity` has ended, at a slot of its dims.MBarrier."""
 
     slot: Expr

@@ -43,14 +43,16 @@ def _convert(size: Any) -> Expr:
     raise GraphError(f"cannot use {size} as a size; sizes are made of +, *, floor, ceiling, Min and Max")
 
 
-def to_sympy(expr: Expr, symbols: Mapping[str, Any]) -> Any:
+def to_sympy(expr: Expr, symbols: Mapping[Any, Any]) -> Any:
     """An integer expression in sympy. A remainder is written with floor, because sympy miscomputes nested Mod."""
+    if expr.op in ("symbol", "ref", "named"):
+        return symbols[expr.data]
     args = [to_sympy(arg, symbols) for arg in expr.args]
     match expr.op:
         case "const":
             return sympy.true if expr.data is True else sympy.false if expr.data is False else sympy.Integer(expr.data)
-        case "symbol":
-            return symbols[expr.data]
+        case "floordiv" if (by := expr.args[1].constant) and expr.args[0].terms()[1] == by - 1:
+            return sympy.ceiling((args[0] - (by - 1)) / by)
         case "sum":
             return sympy.Add(*(arg * factor for arg, factor in zip(args, expr.data[0], strict=True)), expr.data[1])
         case "floordiv":

@@ -2,55 +2,79 @@
 
 from kgraph.errors import NotApplicable
 from kgraph.passes.barriers import insert_barriers
+from kgraph.passes.base import kernel_pass
+from kgraph.passes.buffers import pad_shared, reuse_buffers, swizzle_shared
 from kgraph.passes.channels import pipeline_copies
+from kgraph.passes.checking import RewriteError
 from kgraph.passes.copies import select_bulk_copies, stage_stores
 from kgraph.passes.epilogue import fuse_epilogue
 from kgraph.passes.layouts import assign_layouts, widen_thread_tiles
+from kgraph.passes.loops import fuse_loops, interchange_loops, peel_loop, split_loop, unroll_loop
 from kgraph.passes.matrix import select_matrix_instructions, skip_zeroing
+from kgraph.passes.motion import hoist_invariants, prefetch_registers
 from kgraph.passes.overlap import overlap_products, take_turns
 from kgraph.passes.pipeline import History, Pipeline, Step
+from kgraph.passes.redundancy import drop_implied_edges, fuse_elementwise, remove_dead_code, remove_duplicate_loads
+from kgraph.passes.retiling import retile
 from kgraph.passes.schedules import prefetch_copies, specialize_warps
 from kgraph.passes.specialization import specialize
-from kgraph.passes.staging import load_fragments, stage_operands, swizzle_shared
+from kgraph.passes.staging import load_fragments, stage_operands
 from kgraph.passes.threads import allocate_shared, lower_to_threads
 from kgraph.passes.waits import insert_waits
-from kgraph.passes.workgroups import distribute_workgroups, group_tiles, persist
+from kgraph.passes.workgroups import distribute_workgroups, group_tiles, persist, remap_workgroups
 from kgraph.targets import DEFAULT_TARGET
 
 __all__ = [
     "History",
     "NotApplicable",
     "Pipeline",
+    "RewriteError",
     "Step",
     "allocate_shared",
     "assign_layouts",
     "default_pipeline",
     "distribute_workgroups",
+    "drop_implied_edges",
+    "fuse_elementwise",
     "fuse_epilogue",
+    "fuse_loops",
     "group_tiles",
+    "hoist_invariants",
     "insert_barriers",
     "insert_waits",
+    "interchange_loops",
+    "kernel_pass",
     "load_fragments",
     "lower_to_threads",
     "overlap_products",
+    "pad_shared",
+    "peel_loop",
     "persist",
     "pipeline_copies",
     "prefetch_copies",
+    "prefetch_registers",
+    "remap_workgroups",
+    "remove_dead_code",
+    "remove_duplicate_loads",
+    "retile",
+    "reuse_buffers",
     "select_bulk_copies",
     "select_matrix_instructions",
     "skip_zeroing",
     "specialize",
     "specialize_warps",
+    "split_loop",
     "stage_operands",
     "stage_stores",
     "swizzle_shared",
     "take_turns",
+    "unroll_loop",
     "widen_thread_tiles",
 ]
 
 
 def default_pipeline(target: str = DEFAULT_TARGET) -> Pipeline:
-    """Every pass, in order, from a tile-level graph to a thread-level one."""
+    """The passes that take any kernel from a tile-level graph to a thread-level one."""
     return Pipeline(
         (
             Step(specialize, {"target": target}, optimising=False),

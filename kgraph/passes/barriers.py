@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from kgraph.analysis.dataflow import Dataflow
+from kgraph.analysis.shared import overlapping_buffers
 from kgraph.errors import NotApplicable
 from kgraph.graph import dims, ops
 from kgraph.graph.effects import Effects
 from kgraph.graph.kernel import KernelGraph
 from kgraph.graph.parameters import Access
-from kgraph.passes.base import kernel_pass
+from kgraph.passes.base import tile_level_pass
 from kgraph.transforms.editing import add_op, detach, insert_before
 
 Storages = frozenset[int]
@@ -27,7 +28,7 @@ class _Unsynced(NamedTuple):
         return _Unsynced(*(a | b for a, b in zip(self, other, strict=True)))
 
 
-@kernel_pass
+@tile_level_pass
 def insert_barriers(graph: KernelGraph) -> None:
     """Put a barrier between a write and any other use of a buffer or tensor, round a loop's back edge too.
 
@@ -35,16 +36,22 @@ def insert_barriers(graph: KernelGraph) -> None:
 
     A proxy fence goes before the barrier where a matrix unit or the copy engine is the next reader.
     """
-    placer = _Placer(Dataflow(graph))
-    if not placer.shared:
+    if not place_barriers(graph):
         raise NotApplicable("the threads hand nothing to each other through memory")
+
+
+def place_barriers(graph: KernelGraph) -> bool:
+    """Add those that are missing, and say whether the threads share anything."""
+    placer = _Placer(Dataflow(graph))
     placer.place(graph.root, _Unsynced())
+    return bool(placer.shared)
 
 
 class _Placer:
     def __init__(self, flow: Dataflow) -> None:
         self.flow, self.graph = flow, flow.graph
         self.shared = frozenset(tag for tag in list(flow.writers) if self._is_handed_over(tag))
+        self.overlaps = overlapping_buffers(self.graph)
         self.stored_from = flow.combined(flow.find(ops.StoreTileFromLDS)).reads & self.shared
 
     def _is_handed_over(self, tag: int) -> bool:
@@ -95,7 +102,8 @@ class _Placer:
             return after | state
         inner = list(control.walk(op))
         fence = any(self._is_asynchronous(o) and self.flow.effects[o].reads & state.unfenced for o in inner)
-        if fence or uses.conflicts(Effects(state.read, state.written)):
+        overwritten = uses.writes.union(*(self.overlaps.get(tag, ()) for tag in uses.writes))
+        if fence or Effects(uses.reads, overwritten).conflicts(Effects(state.read, state.written)):
             added = [add_op(self.graph, ops.Fence(ops.FenceKind.PROXY))] if fence else []
             insert_before(self.graph, op, [*added, add_op(self.graph, ops.Barrier())])
             state = _Unsynced(unfenced=frozenset() if fence else state.unfenced)

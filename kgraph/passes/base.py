@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Concatenate, ParamSpec
 
 from kgraph.errors import GraphError, PassError
@@ -11,28 +11,40 @@ from kgraph.graph import dims, ops
 from kgraph.graph.kernel import KernelGraph
 from kgraph.transforms.cleanup import tidy
 
+Handle = str | int  # an element's name, or its tag
 Options = ParamSpec("Options")
 Rewrite = Callable[Concatenate[KernelGraph, Options], None]
 Pass = Callable[Concatenate[KernelGraph, Options], KernelGraph]
 
 
-def kernel_pass(rewrite: Rewrite[Options], level: ops.Level = ops.Level.TILE) -> Pass[Options]:
-    """Turn a function that edits a graph into a pass: it returns a new graph, with its invariants checked."""
+def kernel_pass(rewrite: Rewrite[Options], level: ops.Level | str | None = None) -> Pass[Options]:
+    """Turn a function that edits a graph in place into a pass: it returns a new graph, with its invariants checked.
+
+    With a `level`, "tile" or "thread", the pass refuses graphs of the other level.
+    """
 
     @functools.wraps(rewrite)
     def run(graph: KernelGraph, /, *args: Options.args, **options: Options.kwargs) -> KernelGraph:
-        if graph.kernel.level is not level:
-            raise PassError(f"{rewrite.__name__} rewrites {level}-level graphs; take one from the stage's history")
+        name = rewrite.__name__
+        if not isinstance(graph, KernelGraph):
+            raise PassError(f"{name} takes a KernelGraph, such as plan.stages[0].graph, not {type(graph).__name__}")
+        if level and graph.kernel.level != level:
+            raise PassError(f"{name} rewrites {level}-level graphs; take one from the stage's history")
         result = graph.copy()
         try:
-            rewrite(result, *args, **options)
+            returned: object = rewrite(result, *args, **options)  # type: ignore[func-returns-value]
+            result = returned if isinstance(returned, KernelGraph) else result  # it may end by calling another pass
             tidy(result)
             result.validate()
         except GraphError as error:
-            raise PassError(f"{rewrite.__name__}: {error}") from error
+            raise PassError(f"{name}: {error}") from error
         return result
 
     return run
+
+
+def tile_level_pass(rewrite: Rewrite[Options]) -> Pass[Options]:
+    return kernel_pass(rewrite, ops.Level.TILE)
 
 
 def thread_level_pass(rewrite: Rewrite[Options]) -> Pass[Options]:
@@ -51,6 +63,15 @@ def compute_threads(graph: KernelGraph) -> int:
     return graph.coordinates[workitem(graph)].size
 
 
-def check_count(name: str, value: object, most: int) -> None:
-    if not isinstance(value, int) or not 1 <= value <= most:
-        raise PassError(f"{name} must be an int from 1 to {most}, not {value!r}")
+def check_count(name: str, value: object, most: int, least: int = 1) -> None:
+    if not isinstance(value, int) or not least <= value <= most:
+        raise PassError(f"{name} must be an int from {least} to {most}, not {value!r}")
+
+
+def named_dimension(graph: KernelGraph, handle: Handle, among: Sequence[int], what: str) -> int:
+    """The first of these dimensions that has this name, or this tag."""
+    for tag in among:
+        if handle == (graph.coordinates[tag].name if isinstance(handle, str) else tag):
+            return tag
+    known = ", ".join(map(graph.coordinates.describe, among)) or "none"
+    raise PassError(f"the kernel has no {what} {handle!r}; it has {known}")

@@ -15,7 +15,7 @@ from kgraph.errors import NotApplicable
 from kgraph.graph import dims, ops
 from kgraph.graph.expr import ZERO, ref
 from kgraph.graph.kernel import KernelGraph
-from kgraph.passes.base import check_count, compute_threads, kernel_pass
+from kgraph.passes.base import check_count, compute_threads, tile_level_pass
 from kgraph.targets import target_of
 from kgraph.transforms.arrangements import add_slots
 from kgraph.transforms.editing import add_op, detach, insert_after, insert_before, prepend, update_op
@@ -24,7 +24,7 @@ _MOST_USEFUL_STAGES = 6
 _SPARE_BYTES = 1024  # for barriers and alignment
 
 
-@kernel_pass
+@tile_level_pass
 def pipeline_copies(graph: KernelGraph, stages: int | None = None) -> None:
     """Give the bulk copies of innermost loops a ring of `stages` buffers; by default, as many as fit.
 

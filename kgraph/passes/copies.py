@@ -18,7 +18,7 @@ from kgraph.graph.expr import TRUE, ZERO, Expr, ref
 from kgraph.graph.indexing import Indexer, positions
 from kgraph.graph.kernel import KernelGraph
 from kgraph.graph.parameters import Access
-from kgraph.passes.base import kernel_pass
+from kgraph.passes.base import tile_level_pass
 from kgraph.passes.channels import buffer_bytes, free_shared_bytes, innermost_copies
 from kgraph.targets import target_of
 from kgraph.transforms import remove_op
@@ -104,7 +104,7 @@ def _align(graph: KernelGraph, buffer: int) -> None:
     update_dimension(graph, buffer, alignment=max(graph.coordinates[buffer].alignment, _BOX_ALIGNMENT))
 
 
-@kernel_pass
+@tile_level_pass
 def select_bulk_copies(graph: KernelGraph) -> None:
     """Let the copy engine (TMA) fill the buffers of a kernel that has products, with no registers in between.
 
@@ -138,7 +138,7 @@ def select_bulk_copies(graph: KernelGraph) -> None:
         raise NotApplicable("; ".join(refusals) or "no loaded tile is staged for a product")
 
 
-@kernel_pass
+@tile_level_pass
 def stage_stores(graph: KernelGraph) -> None:
     """Send results through shared memory to the copy engine, since a matrix unit's layout stores poorly.
 

@@ -12,7 +12,7 @@ from kgraph.graph.descriptors import SWIZZLE_SPANS
 from kgraph.graph.expr import ZERO, position, ref
 from kgraph.graph.indexing import Indexer
 from kgraph.graph.kernel import KernelGraph
-from kgraph.passes.base import kernel_pass
+from kgraph.passes.base import tile_level_pass
 from kgraph.transforms import replace_tile
 from kgraph.transforms.editing import add_op, append, detach, insert_after, redirect
 from kgraph.transforms.loops import unrolled_loop
@@ -20,7 +20,7 @@ from kgraph.transforms.loops import unrolled_loop
 _NARROWEST = 16
 
 
-@kernel_pass
+@tile_level_pass
 def fuse_epilogue(graph: KernelGraph) -> None:
     """Fuse a store with the loads and arithmetic that feed only it, so that their tiles never exist whole.
 

@@ -13,7 +13,7 @@ from kgraph.graph.effects import chain, own_tile
 from kgraph.graph.expr import ZERO, Expr, ref
 from kgraph.graph.indexing import Indexer
 from kgraph.graph.kernel import KernelGraph
-from kgraph.passes.base import check_count, compute_threads, kernel_pass, workitem
+from kgraph.passes.base import check_count, compute_threads, tile_level_pass, workitem
 from kgraph.passes.staging import THREADS_ACROSS
 from kgraph.passes.workgroups import default_threads
 from kgraph.targets import target_of
@@ -35,7 +35,7 @@ def _global_accesses(graph: KernelGraph) -> dict[int, int]:
     return axes
 
 
-@kernel_pass
+@tile_level_pass
 def widen_thread_tiles(graph: KernelGraph, max_width: int = 4) -> None:
     """Give each thread runs of neighbouring elements, so that one load or store moves up to `max_width` dwords.
 
@@ -72,7 +72,7 @@ def _spread(shape: tuple[int, ...], threads: int, runs: tuple[int, ...], across:
     )
 
 
-@kernel_pass
+@tile_level_pass
 def assign_layouts(graph: KernelGraph) -> None:
     """Say which thread and register hold each element of each tile.
 

@@ -16,7 +16,7 @@ from kgraph.graph.descriptors import CHUNK, SWIZZLE_SPANS, MatrixDescriptor
 from kgraph.graph.expr import TRUE, ZERO, Expr, ref
 from kgraph.graph.indexing import Indexer
 from kgraph.graph.kernel import KernelGraph
-from kgraph.passes.base import compute_threads, kernel_pass
+from kgraph.passes.base import compute_threads, tile_level_pass
 from kgraph.passes.staging import SIDES, is_buffer
 from kgraph.targets import target_of
 from kgraph.targets.records import MatrixInstruction
@@ -25,7 +25,7 @@ from kgraph.transforms.editing import update_op, wrap
 from kgraph.transforms.loops import loop_range, unrolled_loop
 
 
-@kernel_pass
+@tile_level_pass
 def select_matrix_instructions(graph: KernelGraph) -> None:
     """Give each product the widest matrix instruction that fits its shape, its type and its buffers."""
     products = graph.control.find(ops.TensorContraction)
@@ -130,7 +130,7 @@ def lower_product(graph: KernelGraph, product: int) -> None:
     graph.control[product] = ops.Multiply(instruction.name, accumulate, first, lhs, rhs)
 
 
-@kernel_pass
+@tile_level_pass
 def skip_zeroing(graph: KernelGraph) -> None:
     """Let a loop's first matrix instruction overwrite its accumulator, where the loop is sure to run.
 
@@ -142,7 +142,7 @@ def skip_zeroing(graph: KernelGraph) -> None:
         payload, loop, total = graph.control[product], flow.parent[product], graph.mapper.need(product, "dest")
         if not (payload.instruction and payload.accumulate is TRUE and isinstance(graph.control[loop], ops.ForLoopOp)):
             continue
-        users = sorted({*flow.readers[total], *flow.writers[total]}, key=flow.rank.__getitem__)
+        users = flow.users(total)
         zeroing, trips = users[0], loop_range(graph, loop)
         zeroes = isinstance(graph.control[zeroing], ops.Assign) and graph.control[zeroing].expression.constant == 0
         runs = assumptions.holds(indexer.resolve(trips.start < trips.stop)) and not trips.start.refs

@@ -8,7 +8,7 @@ from kgraph.errors import NotApplicable
 from kgraph.graph import dims, edges, ops
 from kgraph.graph.expr import ZERO, ref
 from kgraph.graph.kernel import KernelGraph
-from kgraph.passes.base import compute_threads, kernel_pass, thread_level_pass, workitem
+from kgraph.passes.base import compute_threads, thread_level_pass, tile_level_pass, workitem
 from kgraph.passes.channels import steps_with
 from kgraph.targets import target_of
 from kgraph.transforms import for_loop_coords
@@ -16,7 +16,7 @@ from kgraph.transforms.editing import add_op, copy_tree, detach, insert_after, i
 from kgraph.transforms.loops import loop_range
 
 
-@kernel_pass
+@tile_level_pass
 def overlap_products(graph: KernelGraph) -> None:
     """Run a loop's last product one trip late, straight after the next trip's first, so that both are in flight.
 

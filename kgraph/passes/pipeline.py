@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, overload
 
+from kgraph.analysis.binding import Sizes
 from kgraph.errors import NotApplicable, PassError
 from kgraph.graph.kernel import KernelGraph
 
@@ -18,13 +20,29 @@ class Step:
     options: Mapping[str, Any] = field(default_factory=dict, hash=False)
     optimising: bool = True
 
+    def __post_init__(self) -> None:
+        if not callable(self.run):
+            raise PassError(f"a step takes a pass, such as passes.unroll_loop, not {self.run!r}")
+        try:
+            inspect.signature(self.run).bind(None, **self.options)
+        except TypeError as error:
+            known = ", ".join(list(inspect.signature(self.run).parameters)[1:]) or "none"
+            raise PassError(f"{self.name}: {error}; its options are: {known}") from None
+
     @property
     def name(self) -> str:
-        return self.run.__name__
+        return getattr(self.run, "__name__", type(self.run).__name__)
 
     def __str__(self) -> str:
-        shown = (f"{name}={value!r}" for name, value in self.options.items() if isinstance(value, int | str))
+        shown = (f"{name}={value!r}" for name, value in self.options.items() if not isinstance(value, Mapping | None))
         return f"{self.name}({', '.join(shown)})"
+
+    def apply(self, graph: KernelGraph) -> KernelGraph:
+        edits = graph.edits
+        result = self.run(graph, **self.options)
+        if not isinstance(result, KernelGraph) or graph.edits != edits:
+            raise PassError(f"{self.name} must return a new graph; decorate it with @passes.kernel_pass")
+        return result
 
 
 class History(Sequence[KernelGraph]):
@@ -33,6 +51,7 @@ class History(Sequence[KernelGraph]):
     def __init__(self, built: KernelGraph) -> None:
         self._graphs = [built]
         self.names = ["build"]
+        self._steps = [-1]  # the place in the pipeline of the step that made each graph
         self.skipped: dict[str, str] = {}  # each pass that did not apply, and why
 
     def __len__(self) -> int:
@@ -60,44 +79,80 @@ class History(Sequence[KernelGraph]):
 
 @dataclass(frozen=True)
 class Pipeline:
+    """An immutable list of steps. Each method that changes it gives a new one."""
+
     steps: tuple[Step, ...]
+
+    def __post_init__(self) -> None:
+        vars(self).update(steps=tuple(step if isinstance(step, Step) else Step(step) for step in self.steps))
 
     def __iter__(self) -> Iterator[Step]:
         return iter(self.steps)
 
+    def __contains__(self, name: str) -> bool:
+        return any(step.name == name for step in self.steps)
+
     def __str__(self) -> str:
         return "\n".join(map(str, self.steps))
+
+    def __repr__(self) -> str:
+        return f"<Pipeline: {', '.join(step.name for step in self.steps)}>"
 
     def run(self, graph: KernelGraph) -> History:
         graph.validate()
         history = History(graph.copy())
-        for step in self.steps:
+        for number, step in enumerate(self.steps):
             try:
-                history._graphs.append(step.run(history[-1], **step.options))
+                history._graphs.append(step.apply(history[-1]))
                 history.names.append(step.name)
+                history._steps.append(number)
             except NotApplicable as reason:
                 history.skipped[step.name] = str(reason)
         return history
 
+    def check(
+        self, graph: KernelGraph, /, *args: Any, sizes: Sizes | None = None, orders: int = 1, **keywords: Any
+    ) -> History:
+        """Like `run`, and simulate after every pass: in program order, and in `orders` shuffled legal orders.
+
+        Raises `RewriteError` for the first pass that changes a result or adds a finding. Arguments are those of
+        `kg.simulate`, as NumPy arrays; any that are left out are random, at small and ragged sizes.
+        """
+        from kgraph.passes.checking import check_pipeline
+
+        return check_pipeline(self, graph, args, keywords, sizes or {}, orders)
+
+    def insert(
+        self, run: Callable[..., KernelGraph], /, *, before: str | None = None, after: str | None = None, **options: Any
+    ) -> Pipeline:
+        """Add a pass, with its options, before or after the first step of that name; by default, at the start."""
+        if before and after:
+            raise PassError("a pass goes either before one step or after one, not both")
+        place = self._index(before) if before else self._index(after) + 1 if after else 0
+        return Pipeline((*self.steps[:place], Step(run, options), *self.steps[place:]))
+
     def without(self, *names: str) -> Pipeline:
-        self._check(*names)
+        self._require(*names)
         return Pipeline(tuple(step for step in self.steps if step.name not in names))
 
     def with_options(self, name: str, /, **options: Any) -> Pipeline:
-        self._check(name)
+        self._require(name)
         return Pipeline(
             tuple(replace(s, options={**s.options, **options}) if s.name == name else s for s in self.steps)
         )
 
     def after(self, name: str) -> Pipeline:
         """The steps that follow one, to finish a graph taken from a history."""
-        self._check(name)
-        return Pipeline(self.steps[[step.name for step in self.steps].index(name) + 1 :])
+        return Pipeline(self.steps[self._index(name) + 1 :])
 
     def unoptimised(self) -> Pipeline:
         return Pipeline(tuple(step for step in self.steps if not step.optimising))
 
-    def _check(self, *names: str) -> None:
+    def _index(self, name: str) -> int:
+        self._require(name)
+        return [step.name for step in self.steps].index(name)
+
+    def _require(self, *names: str) -> None:
         known = [step.name for step in self.steps]
         if unknown := [name for name in names if name not in known]:
             raise PassError(f"the pipeline has no {', '.join(unknown)}; its passes are {', '.join(known)}")

@@ -9,7 +9,7 @@ from kgraph.graph.effects import Effects
 from kgraph.graph.expr import Expr, minimum, ref
 from kgraph.graph.kernel import KernelGraph
 from kgraph.graph.parameters import Access
-from kgraph.passes.base import compute_threads, kernel_pass
+from kgraph.passes.base import compute_threads, tile_level_pass
 from kgraph.passes.channels import stages_of, steps_with
 from kgraph.targets import target_of
 from kgraph.transforms import clone_for_loop, for_loop_coords
@@ -33,7 +33,7 @@ def _inputs(flow: Dataflow, step: int) -> frozenset[int]:
     return own.reads - own.writes
 
 
-@kernel_pass
+@tile_level_pass
 def specialize_warps(graph: KernelGraph, producer_registers: int = 40) -> None:
     """Move the pipelined copies to a producer role, which repeats the loops and scalars that they need.
 
@@ -90,7 +90,7 @@ def _needed_by(flow: Dataflow, fills: list[int]) -> set[int]:
     return needed
 
 
-@kernel_pass
+@tile_level_pass
 def prefetch_copies(graph: KernelGraph) -> None:
     """Issue each pipelined copy as many trips ahead as its ring allows, from the threads that compute.
 

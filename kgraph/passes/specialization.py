@@ -7,22 +7,29 @@ from dataclasses import replace
 
 import sympy
 
+from kgraph.errors import NotApplicable
 from kgraph.graph import dims
 from kgraph.graph.indexing import stride_symbols
 from kgraph.graph.kernel import KernelGraph
 from kgraph.graph.parameters import Storage
 from kgraph.graph.sizes import Size
-from kgraph.passes.base import kernel_pass
+from kgraph.passes.base import tile_level_pass
 from kgraph.targets import DEFAULT_TARGET, get_target
 from kgraph.transforms.editing import update_dimension
 
 
-@kernel_pass
+def is_specialized(graph: KernelGraph) -> bool:
+    return bool(graph.kernel.target) and any(p.storage != Storage() for p in graph.kernel.parameters)
+
+
+@tile_level_pass
 def specialize(graph: KernelGraph, target: str = DEFAULT_TARGET, storage: Mapping[str, Storage] | None = None) -> None:
     """Choose the target, and record each tensor's contiguous axis and alignment. A launch checks them.
 
     A tensor that `storage` leaves out is taken to be row-major, with round sizes.
     """
+    if is_specialized(graph):
+        raise NotApplicable(f"the kernel is already specialised, for {graph.kernel.target}")
     free = stride_symbols(graph.kernel)
     known = {p.name: (storage or {}).get(p.name) or p.usual_storage({}, free) for p in graph.kernel.parameters}
     units = {

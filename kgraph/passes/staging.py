@@ -11,9 +11,9 @@ from kgraph.graph import dims, edges, ops
 from kgraph.graph.expr import FALSE, TRUE, ZERO, const, ref
 from kgraph.graph.indexing import Indexer
 from kgraph.graph.kernel import KernelGraph
-from kgraph.passes.base import compute_threads, kernel_pass
+from kgraph.passes.base import compute_threads, tile_level_pass
 from kgraph.transforms import create_internal_tile, range_for, remove_op
-from kgraph.transforms.arrangements import add_buffer, swizzle_buffer
+from kgraph.transforms.arrangements import add_buffer
 from kgraph.transforms.editing import (
     add_op,
     append,
@@ -34,7 +34,7 @@ def is_buffer(graph: KernelGraph, tag: int) -> bool:
     return isinstance(graph.coordinates[tag], dims.LDS)
 
 
-@kernel_pass
+@tile_level_pass
 def stage_operands(graph: KernelGraph) -> None:
     """Make products read their operands from shared memory. A computed left operand may stay in registers.
 
@@ -42,6 +42,8 @@ def stage_operands(graph: KernelGraph) -> None:
     """
     if not graph.control.find(ops.TensorContraction):
         raise NotApplicable("the kernel has no tile product")
+    if graph.coordinates.find(edges.Layout):
+        raise NotApplicable("the tiles already have layouts; it runs before assign_layouts")
     stager = _Stager(graph)
     for product in stager.flow.find(ops.TensorContraction):
         for side, role in enumerate(SIDES):
@@ -106,22 +108,7 @@ class _Stager:
         return buffer
 
 
-@kernel_pass
-def swizzle_shared(graph: KernelGraph) -> None:
-    """Permute the 16-byte chunks of each line of a buffer, so that a column's chunks fall in different banks.
-
-    chunk   becomes   chunk ^ (line % 8)
-    """
-    coordinates, indexer = graph.coordinates, Indexer(graph)
-    plain = [
-        b for b in coordinates.find(dims.LDS) if set(coordinates.children(b, edges.Tile)) == set(graph.axes(b)) != set()
-    ]
-    axes = {buffer: indexer.contiguous_axis(buffer) for buffer in plain}
-    if not [buffer for buffer, axis in axes.items() if axis is not None and swizzle_buffer(graph, buffer, axis)]:
-        raise NotApplicable("no plain buffer has a multiple of 8 lines, each a multiple of 32 bytes long")
-
-
-@kernel_pass
+@tile_level_pass
 def load_fragments(graph: KernelGraph) -> None:
     """Run each product that has no matrix instruction on thread tiles, a few steps of K at a time.
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from kgraph.analysis.assumptions import Assumptions
 from kgraph.analysis.dataflow import Dataflow
+from kgraph.analysis.occupancy import REGISTERS_FOR_ADDRESSES, words_of
 from kgraph.analysis.registers import RegisterMaps
 from kgraph.analysis.shared import check_shared_limit, shared_memory
 from kgraph.errors import GraphError, LimitError, NotApplicable
@@ -17,16 +18,14 @@ from kgraph.graph.expr import FALSE, ref, symbol
 from kgraph.graph.indexing import ELEMENT, LANE, Address, Indexer, at_position
 from kgraph.graph.kernel import KernelGraph
 from kgraph.graph.layouts import TileLayout
-from kgraph.passes.base import compute_threads, kernel_pass, workitem
+from kgraph.passes.base import compute_threads, tile_level_pass, workitem
 from kgraph.passes.copies import lower_copy
 from kgraph.passes.matrix import lower_product
 from kgraph.targets import target_of
 from kgraph.transforms.editing import add_op, append, detach, insert_after, insert_before, update_dimension, update_op
 
-_REGISTERS_FOR_ADDRESSES = 24
 
-
-@kernel_pass
+@tile_level_pass
 def allocate_shared(graph: KernelGraph) -> None:
     """Give each buffer and barrier its byte address."""
     offsets = shared_memory(graph).offsets
@@ -37,7 +36,7 @@ def allocate_shared(graph: KernelGraph) -> None:
         update_dimension(graph, tag, offset=offset)
 
 
-@kernel_pass
+@tile_level_pass
 def lower_to_threads(graph: KernelGraph) -> None:
     """Make every operation act on one thread's registers.
 
@@ -68,14 +67,14 @@ def _check_registers(flow: Dataflow, indexer: Indexer) -> None:
     """Refuse what cannot fit: accumulators stay in registers throughout, and any one tile must fit whole."""
     graph, target = flow.graph, target_of(flow.graph)
     tiles = [tile for tile in graph.coordinates.find(dims.MacroTile) if flow.writers[tile]]
-    words = {t: -(-TileLayout(indexer, t).registers * max(graph.coordinates[t].dtype.bytes, 2) // 4) for t in tiles}
+    words = {t: words_of(indexer, t) for t in tiles}
     roles = [graph.control[role].registers or 0 for role in flow.find(ops.Role)]
     limit = min(target.registers_per_thread, max([target.registers // (graph.kernel.threads or 1), *roles]))
     sums = [op for op in flow.find(ops.TensorContraction) if graph.control[op].accumulate is not FALSE]
     totals = [(flow.parent[op], graph.mapper.need(op, "dest")) for op in sums]
     together = [{tile for parent, tile in totals if parent == block} for block, _ in totals] + [{t} for t in tiles]
     largest = max(together, key=lambda group: sum(map(words.__getitem__, group)), default=set())
-    needed = sum(map(words.__getitem__, largest)) + _REGISTERS_FOR_ADDRESSES
+    needed = sum(map(words.__getitem__, largest)) + REGISTERS_FOR_ADDRESSES
     if needed > limit:
         names = " and ".join(f"{graph.coordinates.describe(tile)} of {graph.shape(tile)}" for tile in sorted(largest))
         factor = -(-needed // limit)

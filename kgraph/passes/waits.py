@@ -7,7 +7,7 @@ from kgraph.errors import NotApplicable
 from kgraph.graph import dims, ops
 from kgraph.graph.expr import ref
 from kgraph.graph.kernel import KernelGraph
-from kgraph.passes.base import kernel_pass
+from kgraph.passes.base import tile_level_pass
 from kgraph.passes.channels import add_channels, stages_of, steps_with, unsynchronised_copies
 from kgraph.passes.staging import SIDES, is_buffer
 from kgraph.transforms import for_loop_coords
@@ -15,7 +15,7 @@ from kgraph.transforms.editing import add_op, append, copy_tree, detach, insert_
 from kgraph.transforms.loops import loop_range
 
 
-@kernel_pass
+@tile_level_pass
 def insert_waits(graph: KernelGraph, overlap: bool = True) -> None:
     """Add the fences, commits and waits of asynchronous products, and of copies that no pipeline took.
 

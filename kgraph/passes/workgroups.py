@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 
 from kgraph.analysis.dataflow import Dataflow
-from kgraph.errors import LimitError, NotApplicable
+from kgraph.errors import LimitError, NotApplicable, PassError
 from kgraph.graph import dims, edges, ops
-from kgraph.graph.expr import ONE, as_expr, ceil_div, minimum, ref, symbol
+from kgraph.graph.expr import ONE, Expr, as_expr, ceil_div, minimum, ref, symbol
 from kgraph.graph.kernel import KernelGraph
 from kgraph.graph.parameters import MULTIPROCESSORS
-from kgraph.passes.base import check_count, kernel_pass
+from kgraph.passes.base import Handle, check_count, named_dimension, tile_level_pass
 from kgraph.targets import target_of
 from kgraph.transforms.editing import append, detach, update_dimension
 from kgraph.transforms.loops import Range, loop_over
@@ -18,7 +19,7 @@ from kgraph.transforms.loops import Range, loop_over
 _GROUP = 128  # threads; every default is a multiple of it
 
 
-@kernel_pass
+@tile_level_pass
 def distribute_workgroups(graph: KernelGraph, threads: int | None = None) -> None:
     """Number the grid's tiles along one hardware axis, and choose how many threads a workgroup has.
 
@@ -61,7 +62,7 @@ def _tile_numbering(graph: KernelGraph) -> int:
     raise NotApplicable("the kernel has no flattened grid; distribute_workgroups makes one from lang.grid")
 
 
-@kernel_pass
+@tile_level_pass
 def group_tiles(graph: KernelGraph, rows: int = 16) -> None:
     """Visit the last two grid axes in bands of `rows`, column by column, so that neighbours share cached tiles.
 
@@ -87,7 +88,49 @@ def group_tiles(graph: KernelGraph, rows: int = 16) -> None:
     coordinates.add(edges.PassThrough(), [in_full_band], [in_band])
 
 
-@kernel_pass
+@tile_level_pass
+def remap_workgroups(
+    graph: KernelGraph, order: Sequence[Handle] = (), reverse: Sequence[Handle] = (), interleave: int = 1
+) -> None:
+    """Change which workgroup takes which tile. Workgroups are never ordered, so any one-to-one map is legal.
+
+    (i, j) -Flatten-> id   becomes, with order=("j", "i"),   (j, i) -Flatten-> id
+
+    `order` lists every grid axis, the slowest first, and the axes in `reverse` count down. Hardware that deals ids
+    out to `interleave` caches in turn then gives each cache a run of neighbouring tiles.
+    """
+    check_count("interleave", interleave, 1024)
+    coordinates, numbering = graph.coordinates, _tile_numbering(graph)
+    axes = coordinates.inputs(numbering)
+    ordered, reversed_axes = (
+        [named_dimension(graph, name, axes, "grid axis") for name in ([names] if isinstance(names, Handle) else names)]
+        for names in (order, reverse)
+    )
+    if ordered and sorted(ordered) != sorted(axes):
+        raise PassError(f"order must name each of {', '.join(map(coordinates.describe, axes))} once")
+    if ordered in ([], axes) and not reversed_axes and interleave == 1:
+        raise NotApplicable("the order, reverse and interleave that were given change nothing")
+
+    def source_of(axis: int, name: str, formula: Callable[[Expr, Expr], Expr]) -> int:
+        size = as_expr(coordinates[axis].size)
+        source = coordinates.add(dims.Grid(size=size, name=name))
+        coordinates.add(edges.Lookup(formula(edges.operand(0), size)), [axis], [source])
+        return source
+
+    def dealt(number: Expr, tiles: Expr) -> Expr:
+        cache = number % interleave
+        return cache * (tiles // interleave) + minimum(cache, tiles % interleave) + number // interleave
+
+    digits = [source_of(a, "countdown", lambda i, n: n - 1 - i) if a in reversed_axes else a for a in ordered or axes]
+    if interleave > 1:
+        tiles = math.prod((as_expr(coordinates[digit].size) for digit in digits), start=ONE)
+        tile = coordinates.add(dims.Grid(size=tiles, name="tile_number"))
+        coordinates.add(edges.Flatten(), digits, [tile])
+        digits = [source_of(tile, "dealt", dealt)]
+    coordinates.relink(numbering, inputs=digits)
+
+
+@tile_level_pass
 def persist(graph: KernelGraph, per_multiprocessor: int = 1, only_with_copies: bool = False) -> None:
     """Launch only as many workgroups as run at once, and let each loop over tiles.
 

@@ -43,10 +43,11 @@ class Plan:
         defaults: Mapping[str, Any] | None = None,
         may_alias: Collection[str] = (),
         broadcast: Collection[str] = (),
+        problem: Any = None,
     ) -> None:
         """A step is a launch, or the name of a tensor to clear. `sizes` gives the kernels' symbols their values."""
         self._interface = Interface(signature, tuple(buffers), sizes or {}, may_alias, broadcast)
-        self._reasons, self._defaults = reasons, defaults or {}
+        self._reasons, self._defaults, self.problem = reasons, defaults or {}, problem
         self.graph = _control_graph(self._interface, steps)
         self._prepared = lru_cache(_REMEMBERED_CALLS)(self._prepare)
         self._launched = lru_cache(1)(lambda edits: self._launches())
@@ -73,8 +74,7 @@ class Plan:
         for number, stage in enumerate(self.stages):
             threads, shared = stage.graph.kernel.threads, shared_memory(stage.graph).total / 1024
             lines.append(f"stage {number}: {stage.name}, {threads} threads, {shared:.0f} KiB of shared memory")
-            lines.append(f"  passes: {', '.join(stage.history.names[1:]) or 'none'}")
-            lines += [f"  no {name}: {reason}" for name, reason in stage.history.skipped.items()]
+            lines += [f"  {note}" for note in stage._result().notes]
         return "\n".join(lines)
 
     def __call__(self, /, *args: Any, sizes: Sizes | None = None, workspace: Any = None, **keywords: Any) -> Any:

@@ -2,71 +2,146 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
-from functools import cached_property, lru_cache
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from kgraph.analysis.binding import Sizes
+from kgraph.errors import ArgumentError
 from kgraph.graph import ops
 from kgraph.graph.kernel import KernelGraph
 from kgraph.graph.parameters import Parameter, Storage
 from kgraph.passes import History, Pipeline
+from kgraph.passes.specialization import is_specialized
 from kgraph.runtime.arrays import Form
 from kgraph.runtime.calls import Call, unmet_assumption
 from kgraph.runtime.launch import Executable
+
+Program = KernelGraph | Callable[[], KernelGraph]
 
 
 class Stage:
     """`graph` is the thread-level graph that runs, edits included; `history` is the graph after each pass.
 
+    Assign to `graph`, at either level, or to `pipeline`, and the plan runs that from its next call.
     A program given as a function, with its `parameters`, is built and lowered only when it is first needed.
     """
 
     def __init__(
         self,
-        program: KernelGraph | Callable[[], KernelGraph],
+        program: Program,
         pipeline: Pipeline,
         storage: Mapping[str, Storage] | None = None,
         parameters: tuple[Parameter, ...] = (),
     ) -> None:
-        self._program, self._pipeline, self._storage = program, pipeline, storage
-        self._executable: Executable | None = None
+        self._storage, self._generation = storage, 0
         self.name, self.parameters = "kernel", parameters
         self.family: Any = None  # in attention's plans: the family, and the kernel that was selected
         self.kernel: Any = None
+        self._start(program, pipeline)
         if isinstance(program, KernelGraph):
-            self.name, self.parameters = program.kernel.name, self.history[0].kernel.parameters
+            self.name, self.parameters = program.kernel.name, program.kernel.parameters
+
+    @classmethod
+    def _restored(
+        cls,
+        program: KernelGraph,
+        pipeline: Pipeline,
+        storage: Mapping[str, Storage] | None,
+        graph: KernelGraph,
+        notes: Sequence[str],
+    ) -> Stage:
+        """A stage that runs `graph`. Its pipeline runs only for its history, or for arrays that `graph` refuses."""
+        stage = cls(lambda: program, pipeline, storage, graph.kernel.parameters)
+        stage._program, stage._lowered = program, _Lowered(graph, graph.edits, list(notes))
+        return stage
+
+    def _start(self, program: Program, pipeline: Pipeline) -> None:
+        """A graph is lowered at once, so that a pass that refuses leaves the stage as it was."""
+        history = None
+        if isinstance(program, KernelGraph):
+            history = self._lower(program, pipeline)
+            program = history[0]
+        self._program, self._pipeline, self._history = program, pipeline, history
+        self._lowered: _Lowered | None = None
+        self._executable: Executable | None = None
+        self._generation += 1
+
+    def _lower(self, program: KernelGraph, pipeline: Pipeline) -> History:
+        return (Pipeline(()) if program.kernel.level is ops.Level.THREAD else self._steps(pipeline)).run(program)
+
+    def _steps(self, pipeline: Pipeline) -> Pipeline:
+        """`pipeline`, told how this stage's tensors are stored."""
+        informed = self._storage and "specialize" in pipeline
+        return pipeline.with_options("specialize", storage=self._storage) if informed else pipeline
 
     def __repr__(self) -> str:
         return f"<Stage {self.name}>"
 
-    @cached_property
+    @property
     def history(self) -> History:
-        program = self._program if isinstance(self._program, KernelGraph) else self._program()
-        if program.kernel.level is ops.Level.THREAD:
-            self._pipeline = Pipeline(())
-        return (
-            self._pipeline.with_options("specialize", storage=self._storage) if self._adapts else self._pipeline
-        ).run(program)
+        if self._history is None:
+            self._history = self._lower(self._built_program(), self._pipeline)
+        return self._history
 
     @property
     def graph(self) -> KernelGraph:
-        return self.history[-1]
+        return self._result().graph
+
+    @graph.setter
+    def graph(self, graph: KernelGraph) -> None:
+        def outline(parameters: tuple[Parameter, ...]) -> str:
+            return ", ".join(f"{p.name}: {p.access} {p.dtype}{list(p.shape)}" for p in parameters)
+
+        if not isinstance(graph, KernelGraph) or outline(graph.kernel.parameters) != outline(self.parameters):
+            raise ArgumentError(f"the graph of stage {self.name} must be a kernel of ({outline(self.parameters)})")
+        self._start(graph, self._pipeline)
+
+    @property
+    def pipeline(self) -> Pipeline:
+        return self._pipeline
+
+    @pipeline.setter
+    def pipeline(self, pipeline: Pipeline) -> None:
+        program = self._built_program()
+        if not isinstance(pipeline, Pipeline):
+            raise ArgumentError(f"expected a passes.Pipeline, not {type(pipeline).__name__}")
+        if program.kernel.level is ops.Level.THREAD:
+            raise ArgumentError(f"stage {self.name} is already a thread-level graph, so no pipeline runs on it")
+        self._start(program, pipeline)
 
     def source(self) -> str:
         return self._built().source
 
-    @property
-    def _adapts(self) -> bool:
-        return any(step.name == "specialize" for step in self._pipeline)
+    def _built_program(self) -> KernelGraph:
+        return self._program if isinstance(self._program, KernelGraph) else self._program()
+
+    def _result(self) -> _Lowered:
+        if self._lowered is None:
+            graph, skipped = self.history[-1], self.history.skipped
+            notes = [f"passes: {', '.join(self.history.names[1:]) or 'none'}"]
+            self._lowered = _Lowered(graph, graph.edits, [*notes, *(f"no {n}: {why}" for n, why in skipped.items())])
+        return self._lowered
 
     @property
     def _is_lowered(self) -> bool:
-        return "history" in vars(self)
+        return self._lowered is not None or self._history is not None
 
     @property
-    def _edits(self) -> int:
-        return self.graph.edits if self._is_lowered else 0
+    def _edits(self) -> tuple[int, int]:
+        """Changes whenever the stage would run something else."""
+        return self._generation, self.graph.edits if self._is_lowered else 0
+
+    @property
+    def _is_edited(self) -> bool:
+        return self._is_lowered and self.graph.edits != self._result().edits
+
+    @property
+    def _adapts(self) -> bool:
+        """Whether lowering the program again, for other arrays, would lose nothing."""
+        program = self._program
+        settled = isinstance(program, KernelGraph) and (is_specialized(program) or program.kernel.level == "thread")
+        return "specialize" in self._pipeline and not settled and not self._is_edited
 
     def _built(self) -> Executable:
         if self._executable is None or self._executable.edits != self.graph.edits:
@@ -77,14 +152,19 @@ class Stage:
         """Arrays that do not meet this kernel's assumptions get the same program, lowered to suit them."""
         stage = self
         if self._adapts and (not self._is_lowered or unmet_assumption(self.graph.kernel, forms)):
-            program = self.history[0] if isinstance(self._program, KernelGraph) else self._program
-            stage = lowered(program, self._pipeline, tuple((name, form.storage) for name, form in forms.items()))
+            stage = lowered(self._program, self._pipeline, tuple((name, form.storage) for name, form in forms.items()))
         return Call(stage.graph, stage._built, forms, sizes, may_alias)
 
 
+class _Lowered(NamedTuple):
+    graph: KernelGraph
+    edits: int  # the graph's count when it was made
+    notes: list[str]  # which passes applied, and why the others did not
+
+
 @lru_cache(512)
-def lowered(
-    program: KernelGraph | Callable[[], KernelGraph], pipeline: Pipeline, storage: tuple[tuple[str, Storage], ...]
-) -> Stage:
+def lowered(program: Program, pipeline: Pipeline, storage: tuple[tuple[str, Storage], ...]) -> Stage:
     """A stage that no caller sees, and so none edits: every call that needs this kernel can share it."""
-    return Stage(program, pipeline, dict(storage))
+    stage = Stage(program, pipeline, dict(storage))
+    stage._result()
+    return stage

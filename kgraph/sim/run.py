@@ -5,14 +5,16 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from random import Random
+from typing import Any, TypeVar
 
 import numpy as np
 
 from kgraph.analysis.binding import (
     Sizes,
     bind_sizes,
+    bind_strides,
     check_dtype,
     checked_scalar,
     refuse_assumption,
@@ -30,19 +32,24 @@ from kgraph.sim.budget import check_budget
 from kgraph.sim.control import run_section
 from kgraph.sim.findings import Finding, FindingKind
 from kgraph.sim.state import Launch, Threads, Workgroup
-from kgraph.sim.tensors import Tensor, bind_strides
+from kgraph.sim.tensors import Tensor
 from kgraph.targets import target_of
 
+Item = TypeVar("Item")
 MAX_SECONDS = 300.0
 _LOCKSTEP = 128  # threads that are stepped together: one warpgroup
 
 
 def run(
-    graph: KernelGraph, arguments: Mapping[str, Any], sizes: Sizes, max_seconds: float = MAX_SECONDS
+    graph: KernelGraph, arguments: Mapping[str, Any], sizes: Sizes, max_seconds: float = MAX_SECONDS, order: int = 0
 ) -> tuple[dict[str, np.ndarray], list[Finding]]:
-    """Simulate a kernel on NumPy arrays, which stay as they are. Gives each written tensor, and the findings."""
+    """Simulate a kernel on NumPy arrays, which stay as they are. Gives each written tensor, and the findings.
+
+    An `order` other than 0 seeds a shuffle of the workgroups, of their threads' turns, and of unordered operations.
+    """
     graph.validate()
-    launch, shapes = _bind(graph, arguments, sizes)
+    values, shapes = _bind(graph, arguments, sizes)
+    launch = Launch(graph, values, Random(order) if order else None)
     grid = _affordable_grid(launch, shapes, max_seconds)
     for name, shape in shapes.items():
         parameter = graph.kernel.parameter(name)
@@ -50,8 +57,9 @@ def run(
         if parameter.access is not Access.OUT:
             tensor.fill(arguments.get(name, 0))
     deadline = time.monotonic() + 2 * max_seconds
+    workgroups = _in_some_order(launch, itertools.product(*map(range, grid)))
     with np.errstate(all="ignore"):
-        finished = all(_run_workgroup(launch, index, deadline) for index in itertools.product(*map(range, grid)))
+        finished = all(_run_workgroup(launch, index, deadline) for index in workgroups)
     written = [tensor for tensor in launch.tensors.values() if tensor.parameter.is_written]
     for tensor in written if finished else ():
         _check_written(launch, tensor)
@@ -59,9 +67,10 @@ def run(
     return results, list(launch.findings.values())
 
 
-def check_affordable(graph: KernelGraph, sizes: Sizes) -> None:
+def check_affordable(graph: KernelGraph, sizes: Sizes, max_seconds: float = MAX_SECONDS) -> None:
     """Refuse a simulation that is too large, before anyone makes its arrays."""
-    _affordable_grid(*_bind(graph, {p.name: 1 for p in graph.kernel.parameters if not p.is_tensor}, sizes), MAX_SECONDS)
+    values, shapes = _bind(graph, {p.name: 1 for p in graph.kernel.parameters if not p.is_tensor}, sizes)
+    _affordable_grid(Launch(graph, values), shapes, max_seconds)
 
 
 def _affordable_grid(launch: Launch, shapes: dict[str, tuple[int, ...]], max_seconds: float) -> list[int]:
@@ -70,7 +79,9 @@ def _affordable_grid(launch: Launch, shapes: dict[str, tuple[int, ...]], max_sec
     return grid
 
 
-def _bind(graph: KernelGraph, arguments: Mapping[str, Any], sizes: Sizes) -> tuple[Launch, dict[str, tuple[int, ...]]]:
+def _bind(
+    graph: KernelGraph, arguments: Mapping[str, Any], sizes: Sizes
+) -> tuple[dict[str, Any], dict[str, tuple[int, ...]]]:
     kernel = graph.kernel
     tensors = [parameter for parameter in kernel.parameters if parameter.is_tensor]
     scalars = {p.name: checked_scalar(p, arguments[p.name]) for p in kernel.parameters if not p.is_tensor}
@@ -87,7 +98,11 @@ def _bind(graph: KernelGraph, arguments: Mapping[str, Any], sizes: Sizes) -> tup
         bind_strides(parameter, shapes[parameter.name], values)
     for symbol in graph_symbols(graph):
         value_of(symbol, values)  # names one that is unbound
-    return Launch(graph, values), shapes
+    return values, shapes
+
+
+def _in_some_order(launch: Launch, items: Iterable[Item]) -> Iterable[Item]:
+    return launch.shuffle.sample(listed := list(items), len(listed)) if launch.shuffle else items
 
 
 def _thread_groups(launch: Launch, workgroup: Workgroup) -> list[Threads]:
@@ -112,7 +127,9 @@ def _run_workgroup(launch: Launch, index: tuple[int, ...], deadline: float) -> b
     running = {threads: run_section(threads, root) for threads in _thread_groups(launch, workgroup)}
     can_go_on: dict[Threads, Callable[[], bool] | None] = dict.fromkeys(running, lambda: True)
     while running:
-        ready = next((threads for threads in running if (test := can_go_on[threads]) and test()), None)
+        ready = next(
+            (threads for threads in _in_some_order(launch, running) if (test := can_go_on[threads]) and test()), None
+        )
         if ready is None:
             text = f"{' and '.join('{}' for _ in running)} would wait for ever"
             launch.report(FindingKind.DEADLOCK, text, *(threads.me() for threads in running))

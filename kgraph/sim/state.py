@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
+from random import Random
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -34,15 +35,17 @@ class Event(NamedTuple):
 class Launch:
     """What is the same for every workgroup: the graph's resolved expressions, the tensors, and the findings."""
 
-    def __init__(self, graph: KernelGraph, values: dict[str, Any]) -> None:
-        self.graph, self.values = graph, values
+    def __init__(self, graph: KernelGraph, values: dict[str, Any], shuffle: Random | None = None) -> None:
+        self.graph, self.values, self.shuffle = graph, values, shuffle
         self.per_thread = graph.kernel.level is ops.Level.THREAD
         self.threads, self.wave_size = graph.kernel.threads or 1, graph.kernel.wave_size
         self.waves = -(-self.threads // self.wave_size)
         self.indexer = Indexer(graph)
         self.registers = RegisterMaps(self.indexer)
         self.resolve = cache(self.indexer.resolve)
-        self.section: Callable[..., list[int]] = cache(graph.control.section)
+        self.section: Callable[..., list[int]] = cache(
+            partial(graph.control.section, priority=lambda op: shuffle.random() if shuffle else op)
+        )
         self.shared = shared_memory(graph)
         self.cell_bytes = min((graph.coordinates[t].dtype.bytes for t in graph.coordinates.find(dims.LDS)), default=4)
         self.tensors: dict[str, Tensor] = {}

@@ -9,23 +9,8 @@ import numpy as np
 from kgraph.analysis.binding import value_of
 from kgraph.dtypes import ARITHMETIC
 from kgraph.errors import ArgumentError
-from kgraph.graph.expr import as_expr
 from kgraph.graph.parameters import Parameter
 from kgraph.sim.memory import Memory
-
-
-def bind_strides(parameter: Parameter, shape: tuple[int, ...], values: dict[str, Any]) -> None:
-    """Give the strides that are still free the tightest values that the kernel's assumptions allow."""
-    contiguous, multiple = (
-        parameter.storage.contiguous_axis,
-        max(1, parameter.storage.alignment // parameter.dtype.bytes),
-    )
-    span = 1
-    for axis in sorted(range(len(shape)), key=lambda axis: (axis != contiguous, -axis)):
-        stride = as_expr(parameter.strides[axis])
-        if stride.op == "symbol":
-            values.setdefault(stride.data, span + -span % multiple)
-        span = max(span, value_of(stride, values) * shape[axis])
 
 
 class Tensor:

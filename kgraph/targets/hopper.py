@@ -2,7 +2,7 @@
 
 from kgraph.dtypes import DType
 from kgraph.targets.lanemap import LaneMap, register, thread
-from kgraph.targets.records import CopyEngine, MatrixInstruction, Target
+from kgraph.targets.records import CopyEngine, MatrixInstruction, Multiprocessor, Rates, Target
 
 
 def _fragment(columns: int) -> LaneMap:
@@ -30,4 +30,12 @@ SM_90 = Target(
     copy_engine=CopyEngine(alignment=16, max_rank=5, max_box=256),
     role_threads=128,
     stores_matrices=True,
+    banks=32,
+    sector_bytes=32,
+    multiprocessor=Multiprocessor(
+        threads=2048, workgroups=32, shared_bytes=233_472, reserved_bytes=1024, register_step=8
+    ),
+    rates=Rates(
+        matrix_flops=989.4e12, vector_flops=66.9e12, dram_bytes=3.35e12, shared_bytes=132 * 128 * 1.98e9
+    ),  # H100 SXM
 )

@@ -36,6 +36,27 @@ class CopyEngine:
     max_box: int
 
 
+@dataclass(frozen=True)
+class Multiprocessor:
+    """What the workgroups that run together must share. Its registers are those that one workgroup may have."""
+
+    threads: int
+    workgroups: int
+    shared_bytes: int
+    reserved_bytes: int  # of shared memory, for each workgroup
+    register_step: int  # a thread's registers come in multiples of this
+
+
+@dataclass(frozen=True)
+class Rates:
+    """The maker's peak figures for the whole chip, for each second."""
+
+    matrix_flops: float  # of 16-bit operands
+    vector_flops: float  # of f32
+    dram_bytes: float
+    shared_bytes: float
+
+
 @dataclass(frozen=True, eq=False)
 class Target:
     name: str
@@ -51,6 +72,10 @@ class Target:
     copy_engine: CopyEngine | None
     role_threads: int | None  # the group of threads that can trade registers with other groups
     stores_matrices: bool
+    banks: int  # of shared memory, each 4 bytes wide
+    sector_bytes: int  # the least that is moved to or from a tensor
+    multiprocessor: Multiprocessor
+    rates: Rates
 
     def __repr__(self) -> str:
         return f"<Target {self.name}>"

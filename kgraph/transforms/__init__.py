@@ -3,14 +3,17 @@
 The named utilities follow AMD's rocRoller, and work on fragments: they need no Kernel root.
 """
 
-from kgraph.transforms.editing import remove_op
+from kgraph.transforms.editing import add_op, insert_after, insert_before, remove_op
 from kgraph.transforms.loops import clone_for_loop, for_loop_coords, purge_for, range_for
 from kgraph.transforms.tiles import create_internal_tile, replace_tile, widen_thread_tile
 
 __all__ = [
+    "add_op",
     "clone_for_loop",
     "create_internal_tile",
     "for_loop_coords",
+    "insert_after",
+    "insert_before",
     "purge_for",
     "range_for",
     "remove_op",

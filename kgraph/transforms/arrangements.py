@@ -83,6 +83,21 @@ def swizzle_buffer(graph: KernelGraph, buffer: int, contiguous_axis: int) -> boo
     return True
 
 
+def pad_buffer(graph: KernelGraph, buffer: int, contiguous_axis: int, elements: int) -> None:
+    """Leave a gap after each line of a plain buffer."""
+    coordinates, axes = graph.coordinates, graph.axes(buffer)
+    line, along = axes[1 - contiguous_axis], axes[contiguous_axis]
+    padded = coordinates.add(dims.Adhoc("padded", size=coordinates[along].size + elements))
+    coordinates.relink(coordinates.outgoing(buffer, edges.Tile)[0], outputs=[line, padded])
+    coordinates.add(edges.PassThrough(), [padded], [along])
+    update_dimension(graph, buffer, size=coordinates[line].size * coordinates[padded].size)
+
+
+def is_plain(graph: KernelGraph, buffer: int) -> bool:
+    """Whether a buffer is still laid out as `add_buffer` made it."""
+    return set(graph.coordinates.children(buffer, edges.Tile)) == set(graph.axes(buffer)) != set()
+
+
 def add_slots(graph: KernelGraph, buffer: int, slot: int) -> None:
     """Make a buffer a ring: one copy of its tile for each value of the variable `slot`."""
     coordinates = graph.coordinates

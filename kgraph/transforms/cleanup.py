@@ -9,17 +9,18 @@ from kgraph.graph.expr import FALSE, TRUE, cast
 from kgraph.graph.kernel import KernelGraph
 from kgraph.transforms.editing import remove_op, update_op
 
+_DEEPEST, _LONGEST = 48, 4096  # a fused expression, as a tree
+
 
 def tidy(graph: KernelGraph) -> None:
-    """Delete the tiles and buffers that no operation uses, and make the DataFlow edges match the operations."""
+    """Delete the storage and counters that no operation uses, and make the DataFlow edges match the operations."""
     coordinates = graph.coordinates
     used: set[int] = set()
     flows: dict[tuple[tuple[int, ...], tuple[int, ...]], None] = {}
     for op in graph.control.nodes():
-        reads, writes = (
-            tuple(sorted(t for t in side if isinstance(coordinates[t], STORAGE))) for side in effects(graph, op)
-        )
-        used.update(reads, writes)
+        uses = effects(graph, op)
+        reads, writes = (tuple(sorted(t for t in side if isinstance(coordinates[t], STORAGE))) for side in uses)
+        used.update(uses.touched)
         if sources := tuple(tag for tag in reads if tag not in writes and writes):
             flows[sources, writes] = None
     for edge in coordinates.find(edges.DataFlow):
@@ -36,6 +37,10 @@ def tidy(graph: KernelGraph) -> None:
             shared = any(tag in used or graph.mapper.of_dimension(tag) for tag in own)
             for tag in [storage] if shared else own:
                 coordinates.remove(tag)
+    for counter in coordinates.find(dims.Linear):
+        indexes = any(isinstance(coordinates[edge], edges.IndexEdge) for edge in coordinates.neighbours(counter))
+        if not (indexes or counter in used or graph.mapper.of_dimension(counter)):
+            coordinates.remove(counter)
 
 
 def fuse_assignments(graph: KernelGraph) -> None:
@@ -56,9 +61,14 @@ def fuse_assignments(graph: KernelGraph) -> None:
         consumer, result = graph.control[reader], graph.mapper.get(reader, "dest")
         if result is None or not isinstance(consumer, ops.Assign) or graph.shape(result) != graph.shape(dest):
             continue
+        if dest in flow.effects[op].reads:
+            continue
         if isinstance(payload, ops.Assign) and flow.can_move(op, reader):
             value = cast(payload.expression, graph.coordinates[dest].dtype)
-            update_op(graph, reader, expression=consumer.expression.substitute({dest: value}))
+            fused = consumer.expression.substitute({dest: value})
+            if fused.depth > _DEEPEST or fused.length > _LONGEST:
+                continue
+            update_op(graph, reader, expression=fused)
         elif _accumulates(graph, op, reader) and flow.can_move(op, reader):
             graph.control[reader] = payload
             update_op(graph, reader, accumulate=TRUE)

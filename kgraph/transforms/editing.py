@@ -17,8 +17,9 @@ _KIND_ROLES = {"user": dims.User, "lds": dims.LDS, "tile": dims.MacroTile, "vgpr
 
 def add_op(graph: KernelGraph, payload: ops.Operation, body: Sequence[int] = (), **roles: int) -> int:
     """A new, unattached operation. `user`, `lds`, `tile`, `vgpr` and `barrier` name the roles that are kinds."""
+    dimensions = [graph.coordinates.checked_node(dimension) for dimension in roles.values()]
     op = graph.control.add(payload)
-    for role, dimension in roles.items():
+    for role, dimension in zip(roles, dimensions, strict=True):
         graph.mapper.connect(op, dimension, _KIND_ROLES.get(role, role))
     append(graph, op, body)
     return op
@@ -62,6 +63,8 @@ def prepend(graph: KernelGraph, parent: int, new: Sequence[int]) -> None:
 
 
 def insert_before(graph: KernelGraph, op: int, new: Sequence[int]) -> None:
+    """Put unattached operations, in order, just before `op`."""
+    _check_insertion(graph, op, new)
     if new:
         for edge in graph.control.incoming(op):
             graph.control.relink(edge, outputs=[new[0]])
@@ -69,10 +72,20 @@ def insert_before(graph: KernelGraph, op: int, new: Sequence[int]) -> None:
 
 
 def insert_after(graph: KernelGraph, op: int, new: Sequence[int]) -> None:
+    """Put unattached operations, in order, just after `op`."""
+    _check_insertion(graph, op, new)
     if new:
         for edge in graph.control.outgoing(op, edges.Sequence):
             graph.control.relink(edge, inputs=[new[-1]])
         link_in_order(graph, [op, *new])
+
+
+def _check_insertion(graph: KernelGraph, op: int, new: Sequence[int]) -> None:
+    control = graph.control
+    if isinstance(new, int) or isinstance(control[control.checked_node(op)], ops.Kernel):
+        raise GraphError("operations are inserted as a list of tags, beside an operation inside the Kernel")
+    if attached := [tag for tag in new if control.incoming(control.checked_node(tag)) or tag == op]:
+        raise GraphError(f"{control.describe(attached[0])} already has a place in the graph")
 
 
 def detach(graph: KernelGraph, op: int) -> int:
@@ -122,10 +135,11 @@ def copy_op(graph: KernelGraph, op: int) -> int:
 
 def copy_tree(graph: KernelGraph, op: int) -> int:
     """An unattached copy of an operation and everything inside it."""
-    twin = copy_op(graph, op)
-    for kind, section in graph.control.sections(op).items():
-        append(graph, twin, [copy_tree(graph, inner) for inner in section], kind)
-    return twin
+    twins = {inner: copy_op(graph, inner) for inner in list(graph.control.walk(op))}
+    for inner, twin in twins.items():
+        for kind, section in graph.control.sections(inner).items():
+            append(graph, twin, [twins[child] for child in section], kind)
+    return twins[op]
 
 
 def redirect(graph: KernelGraph, op: int, renames: Mapping[int, int]) -> None:

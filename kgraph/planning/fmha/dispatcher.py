@@ -12,7 +12,7 @@ from kgraph.graph.dims import Choice
 from kgraph.planning.fmha.builtin import BuiltinRegistry
 from kgraph.planning.fmha.fields import ApiFamily
 from kgraph.planning.fmha.kernels import Kernel, divides
-from kgraph.planning.fmha.plan import AttentionPlan, NoKernelError, Selection
+from kgraph.planning.fmha.plan import AttentionPlan, NoKernelError, Selection, assemble
 from kgraph.planning.fmha.problem import Problem
 from kgraph.planning.fmha.registry import Registry
 from kgraph.planning.fmha.sizing import MULTIPROCESSORS, num_splits
@@ -74,7 +74,7 @@ class Dispatcher:
             raise NoKernelError(f"no kernel that supports this problem has the identifier {min(unknown)}")
         for selection in selections:
             selection.ranked.sort(key=lambda kernel: kernel.identifier not in identifiers)
-        return AttentionPlan(problem, selections)
+        return assemble(problem, selections)
 
     def run(self, work: Problem | AttentionPlan, /, *args: Any, **keywords: Any) -> Result:
         """Run a problem or a plan. Benchmarking changes no output: what a plan updates in place is put back."""

@@ -73,9 +73,9 @@ class KvLookupTable(Choice):
 DATA_TYPES = {"fp16": (DType.F16,) * 2, "bf16": (DType.BF16,) * 2, "fp32": (DType.F32,) * 2, "fp8": (DType.F8,) * 2}
 DATA_TYPES |= {"bf8": (DType.BF8,) * 2, "fp8bf16": (DType.F8, DType.BF16), "fp8fp32": (DType.F8, DType.F32)}
 
-_ENUMERATIONS = {"api_family": ApiFamily, "family": Family, "requested_family": Family, "mask_type": MaskType}
-_ENUMERATIONS |= {"bias_type": BiasType, "qscale_type": QScaleType, "rope_type": RopeType}
-_ENUMERATIONS |= {"kv_memory_layout": KvMemoryLayout, "kv_lookup_table": KvLookupTable}
+ENUMERATIONS = {"api_family": ApiFamily, "family": Family, "requested_family": Family, "mask_type": MaskType}
+ENUMERATIONS |= {"bias_type": BiasType, "qscale_type": QScaleType, "rope_type": RopeType}
+ENUMERATIONS |= {"kv_memory_layout": KvMemoryLayout, "kv_lookup_table": KvLookupTable}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,9 +108,9 @@ class Features:
     def __post_init__(self) -> None:
         values = vars(self)
         for name, value in values.items():
-            if name in _ENUMERATIONS and value is not None:
+            if name in ENUMERATIONS and value is not None:
                 try:
-                    values[name] = _ENUMERATIONS[name].of(value)
+                    values[name] = ENUMERATIONS[name].of(value)
                 except ArgumentError as error:
                     raise ArgumentError(f"{name}: {error}") from None
             elif name.startswith(("is_", "has_", "use_", "do_", "skip_")) and value is not None:

@@ -19,7 +19,7 @@ from kgraph.planning.fmha.fields import ApiFamily, Family
 from kgraph.planning.fmha.kernels import Kernel
 from kgraph.planning.fmha.problem import Problem
 from kgraph.planning.fmha.programs import program_of, variant_of
-from kgraph.planning.fmha.sizing import kernel_sizes, workspace
+from kgraph.planning.fmha.sizing import AttentionWorkspace, kernel_sizes, workspace
 from kgraph.planning.plan import Plan
 from kgraph.planning.stage import Stage
 
@@ -67,43 +67,19 @@ class AttentionPlan(Plan):
     Its scalars are `scale` (by default 1 / sqrt(hdim_q)), `soft_cap`, `p_drop` with `seed`, and the fp8 descales.
     """
 
-    def __init__(self, problem: Problem, selections: list[Selection]) -> None:
-        self.problem, self.api_family, self._selections = problem, problem.api_family, selections
-        required = [s for s in selections if s.problem.requested_family is not Family.BWD_CONVERT_DQ]
-        self.is_valid = all(selection.kernel for selection in required)
-        gradients = next((s.kernel for s in selections if s.problem.requested_family is Family.BWD_DQ_DK_DV), None)
-        self.workspace = workspace(problem, kernel=gradients)
-        launches = [_launch(selection) for selection in selections] if self.is_valid else []
-        declared = {p.name: p for launch in launches for p in launch.stage.parameters}
-        written = {p.name for launch in launches for p in launch.stage.parameters if p.is_written}
-        results = written & set(_RESULTS)
-        buffers = [
-            replace(declared.pop(name), access=Access.OUT)
-            for name in _BUFFERS.get(self.api_family, ())
-            if name in declared
-        ]
-        in_order = sorted(declared.values(), key=lambda p: (*_FIRST, p.name).index(p.name))
-        parameters = tuple(replace(p, access=Access.OUT) if p.name in results else p for p in in_order)
-        steps: list[ops.Launch | str] = [*(name for name in _CLEARED if name in written), *launches]
-        super().__init__(
-            ops.Kernel(self.api_family, parameters),
-            steps,
-            buffers=buffers,
-            sizes=kernel_sizes(problem, gradients),
-            defaults={"scale": 1 / math.sqrt(max(problem.hdim_q, 1))} if "scale" in declared else {},
-            broadcast=("bias", "alibi_slopes"),
-        )
+    problem: Problem
+    workspace: AttentionWorkspace
+
+    @property
+    def api_family(self) -> ApiFamily:
+        return self.problem.api_family
 
     def explain(self, passes: bool = False) -> str:
         """For each stage: the winner, the runners-up, and the fields on which the others were refused.
 
         With `passes`, each stage is also lowered, to say which passes applied.
         """
-        lines = [f"{self.api_family}: {f'{len(self.stages)} stage(s)' if self.is_valid else 'not valid'}"]
-        lines += [f"num_splits: {self.problem.num_splits}"] * (self.api_family is ApiFamily.FWD_SPLITKV)
-        lines += [line for selection in self._selections for line in selection.explain()]
-        lines.append(f"workspace: {self.workspace.total_bytes} bytes")
-        return "\n".join([*lines, super().explain()] if passes else lines)
+        return super().explain() if passes else "\n".join(self._reasons)
 
     def __call__(
         self,
@@ -134,6 +110,35 @@ class AttentionPlan(Plan):
         if not self.is_valid:
             raise NoKernelError(f"there is no kernel to run\n{self.explain()}")
         return self.problem
+
+
+def assemble(problem: Problem, selections: list[Selection]) -> AttentionPlan:
+    api_family = problem.api_family
+    is_valid = all(s.kernel for s in selections if s.problem.requested_family is not Family.BWD_CONVERT_DQ)
+    gradients = next((s.kernel for s in selections if s.problem.requested_family is Family.BWD_DQ_DK_DV), None)
+    launches = [_launch(selection) for selection in selections] if is_valid else []
+    declared = {p.name: p for launch in launches for p in launch.stage.parameters}
+    written = {p.name for launch in launches for p in launch.stage.parameters if p.is_written}
+    results = written & set(_RESULTS)
+    buffers = [replace(declared.pop(n), access=Access.OUT) for n in _BUFFERS.get(api_family, ()) if n in declared]
+    in_order = sorted(declared.values(), key=lambda p: (*_FIRST, p.name).index(p.name))
+    parameters = tuple(replace(p, access=Access.OUT) if p.name in results else p for p in in_order)
+    space, stages = workspace(problem, kernel=gradients), sum(not launch.implicit for launch in launches)
+    reasons = [f"{api_family}: {f'{stages} stage(s)' if is_valid else 'not valid'}"]
+    reasons += [f"num_splits: {problem.num_splits}"] * (api_family is ApiFamily.FWD_SPLITKV)
+    reasons += [line for selection in selections for line in selection.explain()]
+    plan = AttentionPlan(
+        ops.Kernel(api_family.value, parameters),
+        [*(name for name in _CLEARED if name in written), *launches],
+        buffers=buffers,
+        reasons=[*reasons, f"workspace: {space.total_bytes} bytes"],
+        sizes=kernel_sizes(problem, gradients),
+        defaults={"scale": 1 / math.sqrt(max(problem.hdim_q, 1))} if "scale" in declared else {},
+        broadcast=("bias", "alibi_slopes"),
+        problem=problem,
+    )
+    plan.is_valid, plan.workspace = is_valid, space
+    return plan
 
 
 def _launch(selection: Selection) -> ops.Launch:

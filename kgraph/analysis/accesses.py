@@ -1,0 +1,165 @@
+"""What each load and store costs the memory: bank conflicts in a buffer, and sectors in a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kgraph.analysis.binding import value_of
+from kgraph.analysis.scopes import Scope, Scopes, instances
+from kgraph.graph import dims, ops
+from kgraph.graph.evaluate import evaluate
+from kgraph.graph.expr import Expr
+from kgraph.graph.indexing import ELEMENT, LANE, WAVE, Address, Indexer
+from kgraph.graph.layouts import TileLayout
+from kgraph.targets import target_of
+
+_MOST_ADDRESSES = 1 << 20  # for one operation; past that, its runs are sampled
+_WORD = 4
+_IDLE = -1
+
+
+@dataclass(frozen=True)
+class Access:
+    """Totals over a launch. A request is one instruction of one wavefront, or one box of the copy engine.
+
+    `transactions` are sectors of a tensor, or passes over the banks of a buffer; `ideal` is the fewest that could do.
+    """
+
+    op: int
+    name: str  # the tensor's or the buffer's
+    level: str  # "global" or "shared"
+    is_store: bool
+    bytes_per_thread: int  # in one request; 0 for the copy engine
+    requests: int
+    transactions: int
+    ideal: int
+    gathers: bool = False  # its address depends on loaded values, which are taken to be 0
+
+    def __str__(self) -> str:
+        unit = "sectors" if self.level == "global" else f"passes, {self.bank_conflicts:,} of them bank conflicts"
+        width = f"{self.bytes_per_thread} bytes a thread" if self.bytes_per_thread else "copy engine"
+        head = f"{'store' if self.is_store else 'load'} {self.op}, {self.level} {self.name}, {width}"
+        verdict = f"{self.efficiency:.0%} efficient" + ", if the indices that it loads are 0" * self.gathers
+        return f"{head}: {self.requests:,} requests, {self.transactions:,} {unit}; {verdict}"
+
+    @property
+    def bank_conflicts(self) -> int:
+        return self.transactions - self.ideal if self.level == "shared" else 0
+
+    @property
+    def efficiency(self) -> float:
+        """1 where it is free of conflicts, or fully coalesced."""
+        return self.ideal / self.transactions if self.transactions else 1.0
+
+
+def accesses(indexer: Indexer, scopes: Scopes, sizes: Mapping[str, Any]) -> Iterator[Access]:
+    graph = indexer.graph
+    for op in graph.control.walk(graph.root):
+        if isinstance(graph.control[op], ops.Transfer):
+            yield _by_threads(indexer, scopes, sizes, op)
+        elif isinstance(graph.control[op], ops.BulkCopy):
+            yield _by_engine(indexer, scopes, sizes, op)
+
+
+def _sampled(
+    scopes: Scopes, sizes: Mapping[str, Any], op: int, exprs: list[Expr], addresses: int
+) -> tuple[dict[Any, Any], np.ndarray]:
+    """Values along the first of three axes. Variables that cannot be followed, such as a ring's slot, are 0."""
+    leaves = {leaf.data for expr in exprs for leaf in expr.leaves}
+    points, weights = instances(scopes.of[op], sizes, leaves, max(16, _MOST_ADDRESSES // addresses))
+    return {**dict.fromkeys(leaves, 0), **sizes, **{name: x[:, None, None] for name, x in points.items()}}, weights
+
+
+def _totals(weights: np.ndarray, requests: Any, actual: Any, ideal: Any) -> tuple[int, int, int]:
+    return round(weights @ requests), round(weights @ actual), round(weights @ ideal)
+
+
+def _by_threads(indexer: Indexer, scopes: Scopes, sizes: Mapping[str, Any], op: int) -> Access:
+    graph, scope, target = indexer.graph, scopes.of[op], target_of(indexer.graph)
+    payload = graph.control[op]
+    memory, is_store = graph.mapper.need(op, payload.memory), isinstance(payload, ops.Store)
+    item = (graph.parameter_of(memory) if payload.memory is dims.User else graph.coordinates[memory]).dtype.bytes
+    (offset, valid), count = _thread_address(indexer, op, scope)
+    valid &= scope.lanes
+    threads = np.arange(scope.threads + -scope.threads % target.wave_size)
+    values, weights = _sampled(scopes, sizes, op, [offset, valid], count * len(threads))
+    values |= {ELEMENT: np.arange(count)[:, None] * payload.width, WAVE: threads // target.wave_size}
+    values[LANE] = threads % target.wave_size
+    with np.errstate(all="ignore"):
+        starts = np.where(evaluate(valid, values) & (threads < scope.threads), evaluate(offset, values) * item, _IDLE)
+    starts = np.broadcast_to(starts, (len(weights), count, len(threads))).reshape(-1, target.wave_size)
+    width = payload.width * item
+    if payload.memory is dims.User:
+        actual = _distinct(starts // target.sector_bytes).sum(1)
+        ideal = -(-_distinct(starts).sum(1) * width // target.sector_bytes)
+    else:
+        actual, ideal = _bank_passes(starts, width, target.banks, can_pair=not is_store)
+    weights = np.repeat(weights, count * len(threads) // target.wave_size)
+    totals = _totals(weights, (starts != _IDLE).any(1), actual, ideal)
+    loaded = any(graph.coordinates[tag].size is None for tag in offset.refs)
+    level = "global" if payload.memory is dims.User else "shared"
+    return Access(op, graph.coordinates[memory].name, level, is_store, width, *totals, gathers=loaded)
+
+
+def _thread_address(indexer: Indexer, op: int, scope: Scope) -> tuple[Address, int]:
+    """In terms of the thread and its first register; and how many requests a wavefront makes."""
+    payload, address = indexer.graph.control[op], indexer.transfer_address(op).substitute(scope.values)
+    if payload.registers is dims.VGPR:
+        return address, 1
+    layout = TileLayout(indexer, indexer.graph.mapper.need(op, dims.MacroTile))
+    return layout.thread_address(address, payload), layout.registers // payload.width
+
+
+def _distinct(values: np.ndarray) -> np.ndarray:
+    """Flags, in the order of the sorted rows, for the first of each value."""
+    ordered = np.sort(values, axis=-1)
+    return np.diff(ordered, axis=-1, prepend=_IDLE) != 0
+
+
+def _bank_passes(starts: np.ndarray, width: int, banks: int, can_pair: bool) -> tuple[np.ndarray, np.ndarray]:
+    """A pass serves as many lanes as the banks could: twice as many, for a load whose lanes agree in pairs."""
+    lanes, words = starts.shape[1], max(1, width // _WORD)
+
+    def passes(group: int) -> tuple[np.ndarray, np.ndarray]:
+        first = np.sort(starts.reshape(-1, group) // (words * _WORD), axis=1)  # aligned, so its first bank says all
+        fresh, places = _distinct(first), banks // words
+        rows = np.arange(len(first))[:, None] * places
+        load = np.bincount((rows + first % places)[fresh], minlength=len(first) * places).reshape(-1, places)
+        worst, best = load.max(1), -(-fresh.sum(1) // places)
+        return worst.reshape(len(starts), lanes // group).sum(1), best.reshape(len(starts), lanes // group).sum(1)
+
+    alone = passes(min(lanes, banks // words))
+    if words == 1 or not can_pair:
+        return alone
+    partners = (starts[:, np.arange(lanes) ^ distance] for distance in (1, 2))
+    paired = np.any(
+        [np.all((starts == other) | (starts == _IDLE) | (other == _IDLE), axis=1) for other in partners], axis=0
+    )
+    together = passes(min(lanes, 2 * banks // words))
+    return np.where(paired, together[0], alone[0]), np.where(paired, together[1], alone[1])
+
+
+def _by_engine(indexer: Indexer, scopes: Scopes, sizes: Mapping[str, Any], op: int) -> Access:
+    """The engine clips a box to its tensor, and moves each of its lines by itself."""
+    graph, box_map = indexer.graph, indexer.graph.control[op].tensor_map
+    item, sector = graph.kernel.parameter(box_map.parameter).dtype.bytes, target_of(graph).sector_bytes
+    corner = [index.substitute(scopes.of[op].values) for index in indexer.box_corner(op)]
+    lines = box_map.box[1] if len(corner) > 1 else 1
+    values, weights = _sampled(scopes, sizes, op, corner, lines)
+    lengths, strides = ([value_of(x, values) for x in part] for part in (box_map.sizes, box_map.strides))
+    first, *others = (np.broadcast_to(evaluate(index, values), (len(weights), 1, 1)) for index in corner)
+    others = [index + np.arange(lines) * (axis == 0) for axis, index in enumerate(others)]
+    begin, end = (np.clip(first + reach, 0, lengths[0]) for reach in (0, box_map.box[0]))
+    inside = (begin < end) & np.all([(x >= 0) & (x < n) for x, n in zip(others, lengths[1:], strict=True)], axis=0)
+    line = sum(index * stride for index, stride in zip(others, strides[1:], strict=True))
+    actual = (-(-(line + end) * item // sector) - (line + begin) * item // sector) * inside
+    ideal = -(-((end - begin) * item * inside).sum((1, 2)) // sector)
+    totals = _totals(weights, np.ones(len(weights)), actual.sum((1, 2)), ideal)
+    loaded = any(graph.coordinates[tag].size is None for index in corner for tag in index.refs)
+    return Access(
+        op, box_map.parameter, "global", isinstance(graph.control[op], ops.StoreTileFromLDS), 0, *totals, gathers=loaded
+    )

@@ -1,0 +1,76 @@
+"""The registers that a thread needs, and how many workgroups then share a multiprocessor."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from kgraph.analysis.dataflow import Dataflow
+from kgraph.graph import dims, edges, ops
+from kgraph.graph.expr import FALSE, TRUE
+from kgraph.graph.indexing import Indexer
+from kgraph.graph.layouts import TileLayout
+from kgraph.targets.records import Target
+
+REGISTERS_FOR_ADDRESSES = 24
+
+
+@dataclass(frozen=True)
+class Occupancy:
+    workgroups: int  # on one multiprocessor, at once
+    fraction: float  # of its threads
+    limited_by: str  # "threads", "registers", "shared memory" or "workgroups"
+
+
+def occupancy(target: Target, threads: int, registers: int, shared_bytes: int) -> Occupancy:
+    unit = target.multiprocessor
+    limits = {
+        "shared memory": unit.shared_bytes // (shared_bytes + unit.reserved_bytes or 1),
+        "registers": target.registers // (threads * (registers + -registers % unit.register_step)),
+        "threads": unit.threads // threads,
+        "workgroups": unit.workgroups,
+    }
+    tightest = min(limits, key=limits.__getitem__)
+    return Occupancy(limits[tightest], limits[tightest] * threads / unit.threads, tightest)
+
+
+def launch_registers(target: Target, threads: int) -> int:
+    """The most that each of these threads can be launched with."""
+    step = target.multiprocessor.register_step
+    return min(target.registers_per_thread, target.registers // threads // step * step)
+
+
+def words_of(indexer: Indexer, tile: int) -> int:
+    return -(-TileLayout(indexer, tile).registers * max(indexer.graph.coordinates[tile].dtype.bytes, 2) // 4)
+
+
+def estimate_registers(flow: Dataflow, indexer: Indexer) -> int:
+    """The most that tiles hold at once, plus an allowance for addresses. A result may take its operand's place."""
+    graph, control = flow.graph, flow.graph.control
+    words = {tile: words_of(indexer, tile) for tile in graph.coordinates.find(dims.MacroTile) if flow.writers[tile]}
+    peak = 0
+
+    def through(section: list[int], live: frozenset[int]) -> frozenset[int]:
+        """The tiles that are live before these operations, given those that are live after them."""
+        nonlocal peak
+        for op in reversed(section):
+            payload, (reads, writes) = control[op], flow.effects[op]
+            peak = max(peak, sum(words.get(tag, 0) for tag in live | writes))
+            if isinstance(payload, ops.ForLoopOp | ops.DoWhileOp):
+                live = through(control.section(op), live | through(control.section(op), frozenset()))
+            elif isinstance(payload, ops.Parallel):
+                live = frozenset().union(*(through([role], live) for role in control.section(op)))
+            elif isinstance(payload, ops.ConditionalOp):
+                live = through(control.section(op), live) | through(control.section(op, edges.Else), live)
+            else:
+                carried = reads - writes if _overwrites(payload) else reads
+                live = through(control.section(op), live) - writes | carried.intersection(words)
+        return live
+
+    through([graph.root], frozenset())
+    return peak + REGISTERS_FOR_ADDRESSES
+
+
+def _overwrites(payload: ops.Operation) -> bool:
+    """Whether it is a matrix instruction that, on its first trip, ignores what its accumulator held."""
+    accumulate = payload.accumulate if isinstance(payload, ops.Multiply) else TRUE
+    return accumulate.substitute(dict.fromkeys(accumulate.refs, 0)) is FALSE

@@ -1,0 +1,147 @@
+"""Every analysis of one kernel, together."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+
+from kgraph.analysis.accesses import Access, accesses
+from kgraph.analysis.binding import Sizes, bind_sizes, bind_strides, shape_of, value_of
+from kgraph.analysis.costs import Costs, costs
+from kgraph.analysis.dataflow import Dataflow
+from kgraph.analysis.occupancy import Occupancy, estimate_registers, launch_registers, occupancy
+from kgraph.analysis.scopes import Scopes, instances, total_formula
+from kgraph.analysis.shared import shared_memory
+from kgraph.errors import ArgumentError, GraphError
+from kgraph.graph import ops
+from kgraph.graph.expr import as_expr
+from kgraph.graph.indexing import Indexer, graph_symbols, stride_symbols, symbols_of
+from kgraph.graph.kernel import KernelGraph
+from kgraph.graph.parameters import MULTIPROCESSORS
+from kgraph.graph.sizes import size_symbol, to_sympy
+from kgraph.targets import target_of
+from kgraph.targets.records import Rates
+
+_MOST_COUNTED = 1 << 21
+_STAND_IN = 1024
+
+
+@dataclass(frozen=True)
+class Roofline:
+    """The least time that the target's peak rates allow."""
+
+    seconds: float
+    limited_by: str  # "matrix units", "vector units", "dram" or "shared memory"
+
+    @classmethod
+    def of(cls, totals: Costs, rates: Rates) -> Roofline:
+        times = {
+            "matrix units": totals.matrix_flops / rates.matrix_flops,
+            "vector units": totals.vector_flops / rates.vector_flops,
+            "dram": min(totals.bytes["dram"], totals.bytes["l2"]) / rates.dram_bytes,
+            "shared memory": totals.bytes["shared"] / rates.shared_bytes,
+        }
+        slowest = max(times, key=times.__getitem__)
+        return cls(times[slowest], slowest)
+
+
+@dataclass(frozen=True, repr=False)
+class Analysis:
+    """Print it for a report. `totals` and `roofline` are None while any symbol is `unbound`.
+
+    `accesses` then take each such symbol to be 1024, which says little of their counts and much of their efficiency.
+    """
+
+    name: str
+    target: str
+    formulas: Costs
+    totals: Costs | None
+    roofline: Roofline | None
+    unbound: tuple[str, ...]
+    threads: int
+    shared_bytes: int
+    registers: int  # an estimate, for the thread that needs the most
+    occupancy: Occupancy
+    accesses: tuple[Access, ...]
+
+    def __repr__(self) -> str:
+        return "\n".join(self._lines())
+
+    def _lines(self) -> Iterator[str]:
+        held, footprint = self.occupancy, f"{self.shared_bytes / 1024:.1f} KiB of shared memory"
+        yield f"{self.name} on {self.target}: {self.threads} threads, {footprint}, about {self.registers} registers"
+        resident = f"{held.workgroups} workgroup(s) and {held.fraction:.0%} of the threads of a multiprocessor"
+        yield f"occupancy: {resident}, limited by {held.limited_by}"
+        totals = _by_label(self.totals) if self.totals else {}
+        for label, formula in _by_label(self.formulas).items():
+            yield f"{label}: {f'{totals[label]:,} = ' if totals and formula != totals[label] else ''}{formula}"
+        if self.totals and self.roofline:
+            yield "FLOPs for each byte: " + ", ".join(f"{level} {x:.3g}" for level, x in self.totals.intensity.items())
+            yield f"roofline: at least {self.roofline.seconds * 1e6:.3g} us, limited by {self.roofline.limited_by}"
+        else:
+            yield f"no totals without {', '.join(self.unbound)}; below, each is taken to be {_STAND_IN}"
+        yield from map(str, self.accesses)
+
+
+def _by_label(amounts: Costs) -> dict[str, Any]:
+    moved = {f"{level} bytes": amount for level, amount in amounts.bytes.items()}
+    return {"matrix FLOPs": amounts.matrix_flops, "vector FLOPs": amounts.vector_flops, **moved}
+
+
+def analyze_kernel(graph: KernelGraph, sizes: Sizes) -> Analysis:
+    kernel, target = graph.kernel, target_of(graph)
+    if kernel.level is not ops.Level.THREAD or not kernel.threads:
+        raise GraphError("only a thread-level graph can be analysed; the pipeline must end in lower_to_threads")
+    flow, indexer = Dataflow(graph), Indexer(graph)
+    scopes = Scopes(flow, indexer)
+    symbols = _symbols(graph, scopes)
+    if strangers := sorted({str(name) for name in sizes} - symbols.keys()):
+        raise ArgumentError(f"{kernel.name} has no size {strangers[0]}; it has {', '.join(sorted(symbols))}")
+    formulas = costs(
+        indexer, scopes, lambda scope: total_formula(scope, symbols), lambda s: to_sympy(as_expr(s), symbols)
+    )
+    given = bind_sizes(kernel, {}, {MULTIPROCESSORS: target.multiprocessors, **sizes})
+    needed = symbols_of(*(size for p in kernel.parameters for size in p.shape))
+    needed |= symbols_of(*{repeat.times for scope in scopes.of.values() for repeat in scope.repeats})
+    unbound = tuple(sorted(name for name in needed - given.keys() if name in symbols))
+    values = dict.fromkeys(symbols.keys() - stride_symbols(kernel), _STAND_IN) | given
+    for parameter in kernel.parameters:
+        bind_strides(parameter, shape_of(parameter, values), values)
+    totals = None
+    if not unbound:
+        totals = costs(
+            indexer, scopes, lambda s: instances(s, values, (), _MOST_COUNTED)[1].sum(), lambda s: value_of(s, values)
+        )
+    shared, registers = shared_memory(graph).total, estimate_registers(flow, indexer)
+    most = launch_registers(target, kernel.threads)
+    trades = any(graph.control[role].registers for role in flow.find(ops.Role))
+    resident = occupancy(target, kernel.threads, most if trades else min(registers, most), shared)
+    return Analysis(
+        kernel.name,
+        target.name,
+        formulas,
+        totals,
+        Roofline.of(totals, target.rates) if totals else None,
+        unbound,
+        kernel.threads,
+        shared,
+        registers,
+        resident,
+        tuple(accesses(indexer, scopes, values)),
+    )
+
+
+def _symbols(graph: KernelGraph, scopes: Scopes) -> dict[str, Any]:
+    """The kernel's own sympy symbols where it has them, so that a caller's `subs` finds them."""
+    declared = [size for parameter in graph.kernel.parameters for size in (*parameter.shape, *parameter.strides)]
+    names = {MULTIPROCESSORS, *scopes.unknown, *symbols_of(*declared), *(leaf.data for leaf in graph_symbols(graph))}
+    own = {s.name: s for size in declared if isinstance(size, sympy.Basic) for s in size.free_symbols}
+    return {name: size_symbol(name) for name in names} | own
+
+
+def size_names(graph: KernelGraph) -> set[str]:
+    """The symbols that `analyze_kernel` takes values for."""
+    return set(_symbols(graph, Scopes(Dataflow(graph), Indexer(graph))))

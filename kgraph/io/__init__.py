@@ -1,0 +1,59 @@
+"""Saving and loading, as versioned JSON. Loading builds objects from a fixed list of kinds, and runs nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from os import PathLike
+from typing import Any, NamedTuple
+
+from kgraph.errors import ArgumentError, FormatError
+from kgraph.graph.kernel import KernelGraph
+from kgraph.io.document import expect, read_json, within, write_json
+from kgraph.io.graphs import decode_graph, encode_graph
+from kgraph.io.pipelines import OwnPasses, decode_pipeline, encode_pipeline
+from kgraph.io.plans import decode_plan, encode_plan
+from kgraph.io.records import decode_at
+from kgraph.passes import Pipeline
+from kgraph.planning.plan import Plan
+
+__all__: list[str] = []
+
+
+class _Format(NamedTuple):
+    kind: type
+    version: int
+    encode: Callable[[Any], dict[str, Any]]
+    decode: Callable[[dict[str, Any], OwnPasses], Any]
+
+
+_FORMATS = {
+    "kgraph.graph": _Format(KernelGraph, 1, encode_graph, lambda body, _: decode_graph(body)),
+    "kgraph.pipeline": _Format(Pipeline, 1, encode_pipeline, decode_pipeline),
+    "kgraph.plan": _Format(Plan, 1, encode_plan, decode_plan),
+}
+
+
+def save(thing: Any, path: str | PathLike[str]) -> None:
+    """Write a graph, a pipeline or a plan. If that fails, an older file at `path` stays whole."""
+    name = next((name for name, known in _FORMATS.items() if isinstance(thing, known.kind)), None)
+    if name is None:
+        kinds = ", ".join(known.kind.__name__ for known in _FORMATS.values())
+        raise ArgumentError(f"kg.save takes one of {kinds}, and then a path; not {type(thing).__name__}")
+    with within(f"cannot save {path}"):
+        body = _FORMATS[name].encode(thing)
+    write_json(path, {"format": name, "version": _FORMATS[name].version, **body})
+
+
+def load(path: str | PathLike[str], *, passes: Iterable[Callable[..., KernelGraph]] = ()) -> Any:
+    """Read what `save` wrote. `passes` are your own passes, if a saved pipeline has any."""
+    document = read_json(path)
+    with within(path):
+        body = dict(expect(dict, document))
+        name = body.pop("format", None)
+        if not isinstance(name, str) or name not in _FORMATS:
+            raise FormatError(f'this kgraph cannot read it: its "format" is not one of {", ".join(_FORMATS)}')
+        version, known = decode_at("version", int, body.pop("version", None)), _FORMATS[name]
+        if not 1 <= version <= known.version:
+            advice = "; upgrade kgraph-toolkit" * (version > known.version)
+            raise FormatError(f"it is version {version} of {name}, and this kgraph reads up to {known.version}{advice}")
+        return known.decode(body, {run.__name__: run for run in passes})

@@ -1,0 +1,128 @@
+"""Moving work to an earlier trip of its loop, or out of the loop."""
+
+from __future__ import annotations
+
+from kgraph.analysis.dataflow import Dataflow
+from kgraph.analysis.dependence import synchronisation_in, varying
+from kgraph.errors import GraphError, NotApplicable
+from kgraph.graph import dims, ops
+from kgraph.graph.expr import Expr, ref, typed_ref
+from kgraph.graph.kernel import KernelGraph
+from kgraph.graph.parameters import Access
+from kgraph.passes.base import Handle, kernel_pass
+from kgraph.passes.counted import CountedLoop, always_holds, find_loop
+from kgraph.transforms.cloning import copy_dimension
+from kgraph.transforms.editing import add_op, detach, insert_after, insert_before, remove_op, update_op
+from kgraph.transforms.loops import loop_range
+
+_ON_REGISTERS = (ops.Assign, ops.Transpose, ops.Slice, ops.Reduce)
+
+
+@kernel_pass
+def hoist_invariants(graph: KernelGraph) -> None:
+    """Do before a loop whatever each of its trips would do alike.
+
+    for k: w = load weight; y[k] = x[k] * w   becomes   w = load weight; for k: y[k] = x[k] * w
+
+    What could fail, such as a division, moves only out of a loop that is sure to run.
+    """
+    moved = False
+    for loop in reversed(Dataflow(graph).find(ops.ForLoopOp)):
+        if invariant := _invariant(Dataflow(graph), loop):
+            insert_before(graph, loop, [detach(graph, op) for op in invariant])
+            moved = True
+    if not moved:
+        raise NotApplicable("whatever a loop holds changes with its trips, is carried between them, or could fail")
+
+
+def _invariant(flow: Dataflow, loop: int) -> list[int]:
+    graph, body = flow.graph, flow.graph.control.section(loop)
+    changing, inside, found = set(varying(flow, loop)), set(graph.control.inside(loop)), []
+    moves_freely = _is_sure_to_run(graph, loop) and not synchronisation_in(flow, body)
+    for op in body:
+        reads, writes = flow.effects[op]
+        movable = isinstance(graph.control[op], (*_ON_REGISTERS, ops.Load, ops.StoreLDSTile, ops.TensorContraction))
+        if (
+            movable
+            and not reads & changing
+            and all(flow.definition(tag) == op and flow.is_local(tag, inside) for tag in writes)
+            and (moves_freely or _is_harmless(graph, op))
+            and not any(_is_register_operand(flow, tag) for tag in writes)
+        ):
+            found.append(op)
+            changing -= writes
+    return found
+
+
+def _is_sure_to_run(graph: KernelGraph, loop: int) -> bool:
+    try:
+        start, stop, _ = loop_range(graph, loop)
+    except GraphError:
+        return False
+    return always_holds(graph, start < stop)
+
+
+def _is_harmless(graph: KernelGraph, op: int) -> bool:
+    """Whether it may run where it would not have, and before any barrier."""
+
+    def divides(node: Expr) -> bool:
+        return (node.op in ("floordiv", "mod") and node.args[1].op != "const") or any(map(divides, node.args))
+
+    payload, user = graph.control[op], graph.mapper.get(op, dims.User)
+    safe = graph.parameter_of(user).access is Access.IN if user else isinstance(payload, _ON_REGISTERS)
+    return safe and not any(map(divides, payload.expressions()))
+
+
+def _is_register_operand(flow: Dataflow, tile: int) -> bool:
+    """stage_operands leaves a left operand in registers only because it is computed in its product's own trip."""
+    graph = flow.graph
+    products = [op for op in flow.readers[tile] if graph.mapper.get(op, "lhs") == tile]
+    staged = any(isinstance(graph.coordinates[graph.mapper.need(op, "rhs")], dims.LDS) for op in products)
+    return staged and isinstance(graph.coordinates[tile], dims.MacroTile)
+
+
+@kernel_pass
+def prefetch_registers(graph: KernelGraph, loop: Handle | None = None) -> None:
+    """Load each trip's tiles during the trip before it, into registers. By default, in the first innermost loop.
+
+    for k: a = load(k); use a   becomes   next = load(0); for k: a = next; next = load(k + 1); use a
+
+    A tile that only goes to shared memory needs no second copy, so for a product run it after stage_operands.
+    """
+    flow = Dataflow(graph)
+    counted = CountedLoop(flow, find_loop(flow, loop))
+    loads = [op for op in counted.body if isinstance(graph.control[op], ops.LoadTiled)]
+    refusals = {load: _prefetch_refusal(counted, load) for load in loads}
+    if all(refusals.values()):
+        raise NotApplicable("; ".join(filter(None, refusals.values())) or f"{counted} loads no tile into registers")
+    for load in (load for load in loads if not refusals[load]):
+        _prefetch(counted, load)
+
+
+def _prefetch_refusal(loop: CountedLoop, load: int) -> str | None:
+    flow, graph = loop.flow, loop.graph
+    parameter, tile = graph.parameter_of(graph.mapper.need(load, dims.User)), graph.mapper.need(load, dims.MacroTile)
+    if parameter.access is not Access.IN:
+        return f"{parameter.name} is also written"
+    if computed := flow.effects[load].reads & varying(flow, loop.op) - {loop.trip, loop.iterator}:
+        return f"the address in {parameter.name} needs {graph.coordinates.describe(min(computed))}, from its own trip"
+    return None if flow.is_local(tile, loop.inside) else f"the tile of {parameter.name} outlives its trip"
+
+
+def _prefetch(loop: CountedLoop, load: int) -> None:
+    flow, graph = loop.flow, loop.graph
+    tile = graph.mapper.need(load, dims.MacroTile)
+    _, *users = flow.users(tile)
+    only_staged = users and all(op in loop.body and isinstance(graph.control[op], ops.StoreLDSTile) for op in users)
+    held = tile if only_staged else copy_dimension(graph, tile)
+
+    def fetch(index: Expr) -> int:
+        (copy,) = loop.clone(index, [load], {tile: held})
+        update_op(graph, copy, mask=graph.control[copy].mask & (index < loop.stop))
+        return copy
+
+    insert_before(graph, loop.op, [fetch(loop.start)])
+    value = typed_ref(held, graph.coordinates[tile].dtype.kind)
+    handed_on = [] if only_staged else [add_op(graph, ops.Assign(value), dest=tile)]
+    insert_after(graph, users[-1] if only_staged else load, [*handed_on, fetch(ref(loop.trip) + loop.step)])
+    remove_op(graph, load)

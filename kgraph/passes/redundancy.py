@@ -1,0 +1,148 @@
+"""Taking out what makes no difference: repeated loads, unused values, temporaries and edges."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from kgraph.analysis.dataflow import Dataflow
+from kgraph.errors import NotApplicable
+from kgraph.graph import dims, edges, ops
+from kgraph.graph.control import ControlGraph
+from kgraph.graph.effects import own_tile
+from kgraph.graph.expr import ref
+from kgraph.graph.indexing import Indexer
+from kgraph.graph.kernel import KernelGraph
+from kgraph.passes.base import kernel_pass
+from kgraph.transforms.cleanup import fuse_assignments
+from kgraph.transforms.cloning import rewrite_element
+from kgraph.transforms.editing import redirect, remove_op
+
+_COMPUTING = (ops.Assign, ops.Transpose, ops.Slice, ops.Reduce, ops.Exchange, ops.TensorContraction, ops.Load)
+_GROUPING = (ops.NOP, ops.Scope, ops.Block, ops.ForLoopOp, ops.ConditionalOp, ops.SetCoordinate)
+
+
+@kernel_pass
+def remove_duplicate_loads(graph: KernelGraph) -> None:
+    """Use a tile that is already loaded, where neither the tensor nor the address can have changed since.
+
+    a = load x; b = load x; use a, b   becomes   a = load x; use a, a
+    """
+    before = len(graph.control)
+    while duplicates := _duplicates(Dataflow(graph)):  # one load may give another its address
+        flow = Dataflow(graph)
+        for load, earlier in duplicates.items():
+            _use_instead(flow, own_tile(graph, load), own_tile(graph, earlier))
+            remove_op(graph, load)
+    if len(graph.control) == before:
+        raise NotApplicable("no load repeats an earlier one, with the tensor and the first result both unchanged")
+
+
+def _duplicates(flow: Dataflow) -> dict[int, int]:
+    graph, indexer = flow.graph, Indexer(flow.graph)
+    originals: dict[Any, list[int]] = {}
+    found = {}
+    for load in flow.find((ops.LoadTiled, ops.LoadVGPR)):
+        tile, tensor = own_tile(graph, load), flow.storage(graph.mapper.need(load, dims.User))
+        if flow.definition(tile) != load or not flow.is_local(tile):
+            continue
+        held = graph.shape(tile), graph.coordinates[tile].dtype, *graph.coordinates.parents(tile, edges.Layout)
+        alike = originals.setdefault((tensor, indexer.transfer_address(load), graph.control[load].fill, held), [])
+        earlier = next((op for op in reversed(alike) if _still_holds(flow, op, load)), None)
+        if earlier is None:
+            alike.append(load)
+        else:
+            found[load] = earlier
+    return found
+
+
+def _still_holds(flow: Dataflow, earlier: int, load: int) -> bool:
+    outer = flow.beside(earlier, load)
+    if outer is None or any(isinstance(flow.graph.control[op], ops.SetCoordinate) for op in flow.around(load)):
+        return False
+    return not flow.effects[earlier].reads & flow.combined([*flow.between(earlier, outer), outer]).writes
+
+
+def _use_instead(flow: Dataflow, old: int, new: int) -> None:
+    graph, coordinates = flow.graph, flow.graph.coordinates
+    for op in flow.readers[old]:
+        if op in graph.control:
+            redirect(graph, op, {old: new})
+    for edge in coordinates.neighbours(old):
+        if isinstance(coordinates[edge], edges.IndexEdge):
+            ends = coordinates.inputs(edge), coordinates.outputs(edge)
+            coordinates.relink(edge, *([new if tag == old else tag for tag in end] for end in ends))
+    for tag in () if graph.shape(old) else coordinates:  # a size may name a scalar
+        rewrite_element(graph, tag, {old: ref(new)})
+
+
+@kernel_pass
+def remove_dead_code(graph: KernelGraph) -> None:
+    """Delete the operations, and the loops, on which no tensor's contents depend.
+
+    a = load x; b = exp(a); store a   becomes   a = load x; store a
+    """
+    flow = Dataflow(graph)
+    live, wanted = {graph.root}, set[int]()
+    stack = [op for op in flow.order if _has_effect(graph, op)]
+    while stack:
+        if (op := stack.pop()) not in live:
+            live.add(op)
+            uses = flow.effects[op].reads.union(link.dimension for link in graph.mapper.of_op(op)) - wanted
+            wanted |= uses
+            stack += [flow.parent[op], *(writer for tag in uses for writer in flow.writers[tag])]
+    if len(live) == len(flow.order):
+        raise NotApplicable("every operation has a part in a result")
+    for op in flow.order:
+        if op not in live and flow.parent[op] in live:
+            remove_op(graph, op)
+
+
+def _has_effect(graph: KernelGraph, op: int) -> bool:
+    payload = graph.control[op]
+    return getattr(payload, "queued", False) or not isinstance(payload, (*_COMPUTING, *_GROUPING, ops.StoreLDSTile))
+
+
+@kernel_pass
+def fuse_elementwise(graph: KernelGraph) -> None:
+    """Compute an element-wise value inside its one reader, so that it needs no tile. It is rounded as before.
+
+    t = a * b; u = t + c   becomes   u = a * b + c
+
+    The builder does this already, so it is for graphs that were built by hand or rewritten.
+    """
+    before = len(graph.control)
+    fuse_assignments(graph)
+    if len(graph.control) == before:
+        raise NotApplicable("no element-wise value has just one reader, of its own shape, that it can be moved to")
+
+
+@kernel_pass
+def drop_implied_edges(graph: KernelGraph) -> None:
+    """Delete each ordering edge that the others imply. No two operations change their order.
+
+    a -> b, b -> c, a -> c   becomes   a -> b, b -> c
+    """
+    control = graph.control
+    rank = {op: number for number, op in enumerate(control.walk(graph.root))}
+    implied = [edge for op in rank for edge in _implied(control, op, rank)]
+    if not implied:
+        raise NotApplicable("every edge orders something that the others do not")
+    for edge in implied:
+        control.remove(edge)
+
+
+def _implied(control: ControlGraph, op: int, rank: dict[int, int]) -> list[int]:
+    """An operation that follows another is in that one's section, and after all that it follows."""
+    incoming = control.incoming(op)
+    needed = {control.inputs(edge)[0]: edge for edge in incoming if isinstance(control[edge], edges.Sequence)}
+    if len(incoming) < 2 or not needed:
+        return incoming[1:]
+    earliest, stack, seen = min(map(rank.__getitem__, needed)), list(needed), set(needed)
+    while stack and len(needed) > 1:
+        for parent in control.parents(stack.pop(), edges.Sequence):
+            needed.pop(parent, None)
+            if parent not in seen and rank[parent] > earliest:
+                seen.add(parent)
+                stack.append(parent)
+    kept = set(needed.values())
+    return [edge for edge in incoming if edge not in kept]
