@@ -179,7 +179,7 @@ def test_a_simulation_that_would_take_hours_is_refused():
 )
 def test_bad_problems(fields):
     with pytest.raises(kg.KGraphError):
-        kg.Gemm(**{"m": 8, "n": 8, "k": 8} | fields)
+        kg.plan(kg.Gemm(**{"m": 8, "n": 8, "k": 8} | fields))
 
 
 def test_a_plan_refuses_other_sizes_than_its_own(random):

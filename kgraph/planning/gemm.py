@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
-from kgraph.dtypes import DType, as_dtype
+from kgraph.dtypes import ARITHMETIC, DType, as_dtype
 from kgraph.errors import ArgumentError, LimitError
+from kgraph.graph.dims import Choice
 from kgraph.graph.parameters import MAX_AXIS, Storage, dense_strides
 from kgraph.graph.sizes import Size, is_symbolic, tile_count
 from kgraph.kernels.activations import Activation
@@ -27,11 +29,34 @@ _THREAD_TILES = {(128, 128): 1.0, (64, 64): 0.6}
 _ROW_BYTES = 128  # of an operand's tile along K: one swizzled line
 
 
+class Mode(Choice):
+    """What a call to rocBLAS or hipBLASLt may also ask for. These steer selection; kgraph's kernels have none."""
+
+    C_EQUALS_D = "c_equals_d"
+    POINTER_BATCHED = "pointer_batched"
+    XF32 = "xf32"
+    FP16_ALT_IMPL = "fp16_alt_impl"
+    FP16_ALT_IMPL_ROUND = "fp16_alt_impl_round"
+    CU_EFFICIENCY = "cu_efficiency"
+    AUTO_METRIC = "auto_metric"
+    EXPERIMENTAL_GRID = "experimental_grid"
+    EXPERIMENTAL_DTREE = "experimental_dtree"
+    GROUPED = "grouped"
+    GRADIENT = "gradient"
+    AUXILIARY_OUTPUT = "auxiliary_output"
+    SPARSE_A = "sparse_a"
+    SPARSE_B = "sparse_b"
+    SCALE_AB = "scale_ab"
+    SCALE_CD = "scale_cd"
+    SCALE_ALPHA_VECTOR = "scale_alpha_vector"
+
+
 @dataclass(frozen=True)
 class Gemm:
     """out = activation(alpha * a @ b + beta * c + bias) + residual, where a is m x k and b is k x n.
 
     `layout` says whether a, b and out are row-major ("r") or column-major ("c"). Sizes may be sympy symbols.
+    A leading dimension of None means no gaps. Any types can be described, though not all can be run.
     """
 
     m: Size
@@ -47,15 +72,19 @@ class Gemm:
     activation: Activation | str | None = None
     residual: bool = False
     out_dtype: DType | str | None = None
+    b_dtype: DType | str | None = None  # where b differs from a
+    compute_dtype: DType | str | None = None  # of the sums; by default at least 32 bits wide
+    lda: int | None = None
+    ldb: int | None = None
+    ldc: int | None = None  # of c and out
+    deterministic: bool = False
+    workspace_limit: int | None = None  # bytes
+    modes: Collection[Mode | str] = ()
 
     def __post_init__(self) -> None:
         dtype, layout = as_dtype(self.dtype), str(self.layout).lower()
-        out_dtype = as_dtype(self.out_dtype or dtype)
-        if not {dtype, out_dtype} <= set(FLOAT_DTYPES):
-            unsupported = out_dtype if dtype in FLOAT_DTYPES else dtype
-            raise ArgumentError(
-                f"a GEMM cannot be {unsupported}; convert the arrays to one of {', '.join(FLOAT_DTYPES)}"
-            )
+        out_dtype, b_dtype = as_dtype(self.out_dtype or dtype), as_dtype(self.b_dtype or dtype)
+        compute_dtype = as_dtype(self.compute_dtype or (dtype if dtype.bits > 32 else ARITHMETIC[dtype.kind]))
         if len(layout) != 3 or set(layout) - set("rc"):
             raise ArgumentError(f"layout is 'r' or 'c' for each of a, b and out, such as 'rcr'; not {self.layout!r}")
         for name, size in (
@@ -69,10 +98,65 @@ class Gemm:
             raise ArgumentError(f"alpha and beta must be numbers, not {self.alpha!r} and {self.beta!r}")
         activation = None if self.activation is None else Activation(self.activation)
         vars(self).update(dtype=dtype, out_dtype=out_dtype, layout=layout, activation=activation)
+        modes = {Mode(mode) for mode in ([self.modes] if isinstance(self.modes, str) else self.modes)}
+        vars(self).update(b_dtype=b_dtype, compute_dtype=compute_dtype, modes=tuple(sorted(modes)))
+        for name, least in (self._packed_leading_dimensions() | {"workspace_limit": 0}).items():
+            value = getattr(self, name)
+            if value is not None and (not isinstance(value, numbers.Integral) or (value < least) in (True,)):
+                raise ArgumentError(f"{name} must be an integer of at least {least}, not {value!r}")
+
+    @classmethod
+    def from_blas(
+        cls,
+        trans_a: bool | str,
+        trans_b: bool | str,
+        m: Size,
+        n: Size,
+        k: Size,
+        batch: Size = 1,
+        dtype: DType | str = DType.F16,
+        lda: int | None = None,
+        ldb: int | None = None,
+        ldc: int | None = None,
+        beta: float = 0.0,
+        **fields: Any,
+    ) -> Gemm:
+        """A column-major product, as BLAS states it. A transpose is a bool, or the letter N, T or C."""
+        layout = _blas_order("trans_a", trans_a) + _blas_order("trans_b", trans_b) + "c"
+        return cls(m, n, k, dtype, layout, batch=batch, lda=lda, ldb=ldb, ldc=ldc, beta=beta, **fields)
+
+    @property
+    def leading_dimensions(self) -> tuple[Size, ...]:
+        """Of a, b and out."""
+        return tuple(getattr(self, name) or packed for name, packed in self._packed_leading_dimensions().items())
+
+    def _packed_leading_dimensions(self) -> dict[str, Size]:
+        shapes = {"lda": (self.m, self.k), "ldb": (self.k, self.n), "ldc": (self.m, self.n)}
+        return {name: shapes[name][order == "r"] for name, order in zip(shapes, self.layout, strict=True)}
 
     @property
     def batch_shape(self) -> tuple[Size, ...]:
         return self.batch if isinstance(self.batch, tuple) else () if self.batch == 1 else (self.batch,)
+
+
+def _blas_order(name: str, transposed: bool | str) -> str:
+    letter = str(transposed).upper()
+    if letter not in ("N", "T", "C") and transposed not in (False, True):
+        raise ArgumentError(f"{name} must be a bool, or N, T or C; not {transposed!r}")
+    return "r" if transposed and letter != "N" else "c"
+
+
+def check_runnable(problem: Gemm) -> None:
+    """Refuse what a Gemm can describe for selection, but kgraph has no kernel for."""
+    for dtype in (problem.dtype, problem.out_dtype):
+        if dtype not in FLOAT_DTYPES:
+            raise ArgumentError(f"a GEMM cannot be {dtype}; convert the arrays to one of {', '.join(FLOAT_DTYPES)}")
+    if problem.b_dtype is not problem.dtype:
+        raise ArgumentError(f"a is {problem.dtype} and b is {problem.b_dtype}; convert one of them")
+    if problem.compute_dtype is not DType.F32:
+        raise ArgumentError(f"kgraph's kernels sum in f32, so compute_dtype cannot be {problem.compute_dtype}")
+    if problem.modes:
+        raise ArgumentError(f"kgraph's kernels have no mode {', '.join(problem.modes)}; modes are for selection only")
 
 
 def _check_size(name: str, size: Size) -> None:
@@ -95,18 +179,19 @@ def fixed_sizes(problem: Gemm) -> dict[str, int]:
 
 
 def dense_storage(problem: Gemm) -> dict[str, Storage]:
-    """How the problem's tensors lie in memory if they have no gaps."""
+    """How the problem's tensors lie in memory if they have no gaps but those of its leading dimensions."""
     (m, n, k), batch = _typical(problem.m, problem.n, problem.k), _typical(*problem.batch_shape)
 
-    def matrix(rows: int, columns: int, order: str, dtype: object) -> Storage:
-        *outer, row, column = dense_strides((*batch, rows, columns) if order == "r" else (*batch, columns, rows))
+    def matrix(rows: int, columns: int, order: str, dtype: object, leading: int | None) -> Storage:
+        padded = (rows, leading or columns) if order == "r" else (columns, leading or rows)
+        *outer, row, column = dense_strides((*batch, *padded))
         strides = (*outer, row, column) if order == "r" else (*outer, column, row)
         return Storage.of((*batch, rows, columns), strides, as_dtype(dtype))
 
-    out = matrix(m, n, problem.layout[2], problem.out_dtype)
+    out = matrix(m, n, problem.layout[2], problem.out_dtype, problem.ldc)
     operands = {
-        "a": matrix(m, k, problem.layout[0], problem.dtype),
-        "b": matrix(k, n, problem.layout[1], problem.dtype),
+        "a": matrix(m, k, problem.layout[0], problem.dtype, problem.lda),
+        "b": matrix(k, n, problem.layout[1], problem.dtype, problem.ldb),
     }
     return operands | {
         "c": out,
@@ -120,6 +205,7 @@ def choose_kernel(
     problem: Gemm, storage: Mapping[str, Storage], target: Target, tile: Sequence[int] | None = None
 ) -> tuple[GemmKernel, str]:
     """The kernel, and the reason for its tile."""
+    check_runnable(problem)
     if tile is None:
         tile, reason = _choose_tile(problem, storage, target)
     elif not (

@@ -2,9 +2,21 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from kgraph.errors import ArgumentError
+
+_RELATIONS: dict[str, tuple[Callable[[Any, Any], Any], str]] = {
+    "==": (operator.eq, ""),
+    "<": (operator.lt, "less than "),
+    "<=": (operator.le, "at most "),
+    ">": (operator.gt, "more than "),
+    ">=": (operator.ge, "at least "),
+    "multiple of": (lambda value, step: value % step == 0, "a multiple of "),
+}
 
 
 class Refusal(NamedTuple):
@@ -16,7 +28,7 @@ class Refusal(NamedTuple):
 
 
 class Predicate:
-    """Call it for a bool, or ask for its `refusals`. Combine predicates with &."""
+    """Call it for a bool, or ask for its `refusals`. Combine predicates with &, | and ~."""
 
     def refusals(self, subject: Any) -> Iterator[Refusal]:
         """Each reason why it does not hold of `subject`; none if it does."""
@@ -28,16 +40,105 @@ class Predicate:
     def __and__(self, other: Predicate) -> Predicate:
         return And((self, other))
 
+    def __or__(self, other: Predicate) -> Predicate:
+        return Or((self, other))
+
+    def __invert__(self) -> Predicate:
+        return Not(self)
+
+
+def check_predicate(value: object) -> None:
+    if not isinstance(value, Predicate):
+        raise ArgumentError(f"expected a predicate, such as one of selection.predicates; not {value!r}")
+
 
 @dataclass(frozen=True)
-class And(Predicate):
-    """With no parts, it always holds."""
-
+class _Junction(Predicate):
     parts: tuple[Predicate, ...] = ()
+
+    def __post_init__(self) -> None:
+        vars(self).update(parts=tuple(self.parts))
+        for part in self.parts:
+            check_predicate(part)
+
+    def _joined(self, word: str) -> str:
+        mixed = [isinstance(p, _Junction) and type(p) is not type(self) and len(p.parts) > 1 for p in self.parts]
+        return word.join(f"({part})" if nested else str(part) for part, nested in zip(self.parts, mixed, strict=True))
+
+
+class And(_Junction):
+    """With no parts, it always holds."""
 
     def refusals(self, subject: Any) -> Iterator[Refusal]:
         for part in self.parts:
             yield from part.refusals(subject)
+
+    def __str__(self) -> str:
+        return self._joined(" and ") or "always"
+
+
+class Or(_Junction):
+    """With no parts, it never holds."""
+
+    def refusals(self, subject: Any) -> Iterator[Refusal]:
+        if not self.parts:
+            yield Refusal("never", "holds of nothing")
+        elif not any(part(subject) for part in self.parts):
+            for part in self.parts:
+                yield from part.refusals(subject)
+
+    def __str__(self) -> str:
+        return self._joined(" or ") or "never"
+
+
+@dataclass(frozen=True)
+class Not(Predicate):
+    part: Predicate
+
+    def __post_init__(self) -> None:
+        check_predicate(self.part)
+
+    def refusals(self, subject: Any) -> Iterator[Refusal]:
+        if self.part(subject):
+            yield Refusal(str(self.part), "holds, but must not")
+
+    def __str__(self) -> str:
+        return f"not ({self.part})"
+
+
+@dataclass(frozen=True)
+class Compare(Predicate):
+    """One field of the subject against a constant. Unlike a Rule it is plain data, and so can be saved.
+
+    `source` says who asks for it, and is quoted in a refusal.
+    """
+
+    field: str
+    relation: str
+    value: bool | int | float | str
+    source: str = ""
+
+    def __post_init__(self) -> None:
+        if self.relation not in _RELATIONS:
+            raise ArgumentError(f"unknown relation {self.relation!r}; choose from {', '.join(_RELATIONS)}")
+        if self.relation == "multiple of" and not self.value:
+            raise ArgumentError(f"{self.field} cannot be a multiple of 0")
+
+    def refusals(self, subject: Any) -> Iterator[Refusal]:
+        test, words = _RELATIONS[self.relation]
+        try:
+            actual = getattr(subject, self.field)
+            holds = test(actual, self.value)
+        except (AttributeError, TypeError) as error:
+            raise ArgumentError(f"cannot test {self}: {error}") from None
+        if holds not in (True,):
+            source = f" ({self.source})" if self.source else ""
+            yield Refusal(self.field, f"is {actual}, but must be {words}{self.value}{source}")
+
+    def __str__(self) -> str:
+        if isinstance(self.value, bool) and self.relation == "==":
+            return self.field if self.value else f"not {self.field}"
+        return f"{self.field} {self.relation} {self.value}"
 
 
 @dataclass(frozen=True)

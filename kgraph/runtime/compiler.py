@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
-import os
 import re
-from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from kgraph.errors import KGraphError, ToolError, require
-from kgraph.files import write_atomically
+from kgraph.errors import ToolError, require
+from kgraph.files import read_cached, write_cached
 
 CUDA_EXTRA = "'kgraph-toolkit[cuda]'"
 _CACHE_FORMAT = 1
@@ -40,12 +37,6 @@ class Binary(NamedTuple):
         return max(map(int, re.findall(pattern, self.log)))
 
 
-def cache_directory() -> Path:
-    if chosen := os.environ.get("KGRAPH_CACHE_DIR"):
-        return Path(chosen)
-    return Path(require("platformdirs", "the kernel cache", "platformdirs").user_cache_dir("kgraph"))
-
-
 def compile_cuda(source: str, architecture: str) -> Binary:
     nvrtc = require("cuda.bindings.nvrtc", "compiling CUDA", CUDA_EXTRA)
     try:
@@ -54,26 +45,13 @@ def compile_cuda(source: str, architecture: str) -> Binary:
         raise ToolError(f"compiling CUDA needs the NVRTC library: pip install {CUDA_EXTRA}") from error
     options = [f"-arch={architecture}", *_OPTIONS]
     key = hashlib.sha256(repr((_CACHE_FORMAT, version, options, source)).encode()).hexdigest()
-    path = cache_directory() / f"{key}.kernel"
-    binary = _read(path)
-    if binary is None:
-        binary = _run_nvrtc(nvrtc, source, options)
-        with contextlib.suppress(OSError, KGraphError):  # a cache that cannot be written only costs time
-            path.parent.mkdir(parents=True, exist_ok=True)
-            content = binary.log.encode() + b"\0" + binary.code
-            write_atomically(path, hashlib.sha256(content).digest() + content)
+    name = f"{key}.kernel"
+    if stored := read_cached(name):
+        log, _, code = stored.partition(b"\0")
+        return Binary(code, log.decode())
+    binary = _run_nvrtc(nvrtc, source, options)
+    write_cached(name, binary.log.encode() + b"\0" + binary.code)
     return binary
-
-
-def _read(path: Path) -> Binary | None:
-    """An entry is a checksum, the log, a zero byte and the code. A damaged one counts as absent."""
-    try:
-        stored = path.read_bytes()
-    except OSError:
-        return None
-    checksum, content = stored[:32], stored[32:]
-    log, _, code = content.partition(b"\0")
-    return Binary(code, log.decode()) if hashlib.sha256(content).digest() == checksum else None
 
 
 def _run_nvrtc(nvrtc: ModuleType, source: str, options: list[str]) -> Binary:

@@ -26,12 +26,17 @@ def quoted(lines: Iterable[str]) -> str:
     return '"' + "\\n".join(line.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for line in text) + '"'
 
 
+def blank_picture(name: str, **attributes: Any) -> pydot.Dot:
+    picture = pydot.Dot(name, graph_type="digraph", fontname="Helvetica", bgcolor="white", **attributes)
+    picture.set_node_defaults(fontname="Helvetica", fontsize="10", shape="box", style='"rounded,filled"')
+    picture.set_edge_defaults(fontname="Helvetica", fontsize="9", arrowsize="0.7")
+    return picture
+
+
 def to_pydot(graph: KernelGraph, part: str) -> pydot.Dot:
     if part not in (*_PARTS, "both"):
         raise ArgumentError(f"part must be 'coordinates', 'control' or 'both', not {part!r}")
-    picture = pydot.Dot("kernel", graph_type="digraph", fontname="Helvetica", bgcolor="white", newrank="true")
-    picture.set_node_defaults(fontname="Helvetica", fontsize="10", shape="box", style='"rounded,filled"')
-    picture.set_edge_defaults(fontname="Helvetica", fontsize="9", arrowsize="0.7")
+    picture = blank_picture("kernel", newrank="true")
     for name in _PARTS if part == "both" else (part,):
         cluster = pydot.Subgraph(f"cluster_{name}", label=name, color=quoted([_FAINT]))
         _add_elements(cluster, graph, getattr(graph, name))

@@ -1,0 +1,150 @@
+"""How each distance picks among a table's sorted keys."""
+
+from __future__ import annotations
+
+import math
+import random
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from operator import itemgetter
+from typing import NamedTuple
+
+from kgraph.graph.dims import Choice
+
+Key = tuple[int, ...]
+
+
+class Distance(Choice):
+    EUCLIDEAN = "euclidean"
+    MANHATTAN = "manhattan"
+    RATIO = "ratio"
+    JSD = "jsd"
+    RANDOM = "random"
+    EQUALITY = "equality"
+    RANGE = "range"
+    GRID_BASED = "gridbased"  # TensileLite's rule of October 2024
+    GRID_BASED_NEWER = "gridbased_newer"
+    GRID_BASED_TENSILE = "gridbased_tensile"
+
+    @property
+    def measure(self) -> Callable[[Key, Key], float] | None:
+        """How far a key is from a query, for the distances that take the nearest row."""
+        return _MEASURES[self][0] if self in _MEASURES else None
+
+    @property
+    def drops_batch(self) -> bool:
+        return self in _MEASURES or self is Distance.GRID_BASED_TENSILE
+
+
+class Search(NamedTuple):
+    keys: Sequence[Key]
+    speeds: Sequence[float]
+    usable: Callable[[int], bool]  # asked only of a row that would otherwise be the best so far
+
+
+class Hit(NamedTuple):
+    row: int
+    distance: float
+
+
+def _euclidean(query: Key, key: Key) -> float:
+    return (query[0] - key[0]) ** 2 + (query[1] - key[1]) ** 2 + (query[2] - key[2]) ** 2
+
+
+def _manhattan(query: Key, key: Key) -> float:
+    return abs(query[0] - key[0]) + abs(query[1] - key[1]) + abs(query[2] - key[2])
+
+
+def _ratio(query: Key, key: Key) -> float:
+    return 1 + sum(abs(math.log(max(q, 1) / max(r, 1))) for q, r in zip(query, key, strict=True))
+
+
+def _jensen_shannon(query: Key, key: Key) -> float:
+    p, q = ([size / (sum(sizes) or 1) for size in sizes] for sizes in (query, key))
+    return sum(x * math.log(2 * x / (x + y)) for x, y in zip(p + q, q + p, strict=True) if x) / 2
+
+
+# Each measure, with its term in M alone: a lower bound that grows as a scan moves away from the query.
+_MEASURES: dict[Distance, tuple[Callable[[Key, Key], float], Callable[[int, int], float]]] = {
+    Distance.EUCLIDEAN: (_euclidean, lambda q, r: (q - r) ** 2),
+    Distance.MANHATTAN: (_manhattan, lambda q, r: abs(q - r)),
+    Distance.RATIO: (_ratio, lambda q, r: _ratio((q,), (r,))),
+    Distance.JSD: (_jensen_shannon, lambda q, r: -math.inf),
+    Distance.RANDOM: (lambda q, r: random.random(), lambda q, r: -math.inf),
+}
+
+
+def _nearest(distance: Distance, search: Search, query: Key) -> Hit | None:
+    """Scans up and then down, as Tensile does, because that order settles ties."""
+    (measure, m_term), (keys, speeds, usable) = _MEASURES[distance], search
+    start, best, least = bisect_left(keys, query), None, math.inf
+    for direction in (range(start, len(keys)), range(start - 1, -1, -1)):
+        for row in direction:
+            key = keys[row]
+            if m_term(query[0], key[0]) >= least and key != query:
+                break
+            value = measure(query, key)
+            if (value < least or (value == least and best and speeds[row] > speeds[best.row])) and usable(row):
+                best, least = Hit(row, value), value
+    return best
+
+
+def _equal(search: Search, query: Key) -> Hit | None:
+    row = bisect_left(search.keys, query)
+    return Hit(row, 0) if row < len(search.keys) and search.keys[row] == query and search.usable(row) else None
+
+
+def _in_range(search: Search, query: Key) -> Hit | None:
+    for row, key in enumerate(search.keys):
+        bounds = zip(key[::2], query, key[1::2], strict=True)
+        if all(low <= size and (high == -1 or size <= high) for low, size, high in bounds):
+            return Hit(row, 0) if search.usable(row) else None
+    return None
+
+
+def _runs(keys: Sequence[Key], rows: range, axis: int, least: int) -> Iterator[range]:
+    """The runs of rows that share a size on `axis`, from `least` up; only the largest if all are smaller."""
+    size = itemgetter(axis)
+    start = bisect_left(keys, min(least, keys[rows[-1]][axis]), rows.start, rows.stop, key=size)
+    while start < rows.stop:
+        stop = bisect_right(keys, keys[start][axis], start, rows.stop, key=size)
+        yield range(start, stop)
+        start = stop
+
+
+def _grid_distance(query: Key, key: Key) -> float:
+    return sum(abs(r - q) / (r + 8 * q or 1) for q, r in zip(query[2:], key[2:], strict=True))
+
+
+def _grid(search: Search, query: Key, *, newer: bool = False) -> Hit | None:
+    """Rounds M and N up to a cell of the grid, and takes the nearest row in the first cell that has a usable one."""
+    keys, cell = search.keys, range(0)
+    for rows in _runs(keys, range(len(keys)), 0, query[0]) if keys else ():
+        for cell in _runs(keys, rows, 1, query[1]):
+            candidates = next(_runs(keys, cell, 2, query[2]))[::-1] if newer else cell
+            for row in sorted(candidates, key=lambda row: _grid_distance(query, keys[row])):
+                if search.usable(row):
+                    return Hit(row, _grid_distance(query, keys[row]))
+    earlier = next(filter(search.usable, reversed(range(cell.start))), None)
+    return None if earlier is None else Hit(earlier, _grid_distance(query, keys[earlier]))
+
+
+def _folded(query: Key) -> Key:
+    m, n, batch, k = query
+    return (m * batch, n, 1, k) if m > n else (m, n * batch, 1, k)
+
+
+def _newer_grid(search: Search, query: Key) -> Hit | None:
+    hit = _grid(search, query, newer=True)
+    return _grid(search, _folded(query), newer=True) if hit and search.keys[hit.row][2] == 1 else hit
+
+
+SEARCHES: dict[Distance, Callable[[Search, Key], Hit | None]] = {
+    **{distance: partial(_nearest, distance) for distance in _MEASURES},
+    Distance.EQUALITY: _equal,
+    Distance.RANGE: _in_range,
+    Distance.GRID_BASED: lambda search, query: _grid(search, _folded(query)),
+    Distance.GRID_BASED_NEWER: _newer_grid,
+    Distance.GRID_BASED_TENSILE: _grid,
+}
