@@ -10,12 +10,13 @@ from kgraph.cli.attention import attention
 from kgraph.cli.bench import bench
 from kgraph.cli.files import analyze, check, emit
 from kgraph.cli.gemm import gemm
+from kgraph.cli.select import select
 from kgraph.errors import KGraphError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.callback()(lambda: None)
 app.info.help = "Plan, check and run GPU kernels as graphs."
-for command in (gemm, attention, check, analyze, emit, bench):
+for command in (gemm, attention, select, check, analyze, emit, bench):
     app.command()(command)
 
 

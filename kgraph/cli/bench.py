@@ -18,7 +18,7 @@ _GPU_SUITES = (
     "decode",
     "host",
 )
-_HELP = f"Any of {', '.join(_GPU_SUITES)} (the default is all of those), and toolchain, which needs no GPU."
+_HELP = f"Any of {', '.join(_GPU_SUITES)} (the default is all of those); toolchain and features need no GPU."
 
 
 def bench(
@@ -30,10 +30,11 @@ def bench(
     from rich.table import Table
 
     from kgraph.bench import attention, gemm
+    from kgraph.bench.features import features
     from kgraph.bench.toolchain import toolchain
 
     runners: dict[str, Any] = {"gemm-large": gemm.large, "gemm-skinny": gemm.skinny, "gemm-ragged": gemm.ragged}
-    runners |= {"gemm-fused": gemm.fused, "host": gemm.host, "toolchain": toolchain}
+    runners |= {"gemm-fused": gemm.fused, "host": gemm.host, "toolchain": toolchain, "features": features}
     runners |= {"attention": attention.forward, "attention-backward": attention.backward, "decode": attention.decode}
     if unknown := [name for name in suites or () if name not in runners]:
         raise ArgumentError(f"no benchmark is called {', '.join(unknown)}; choose from {', '.join(runners)}")

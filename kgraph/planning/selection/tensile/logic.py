@@ -114,8 +114,8 @@ def digest(document: Any) -> Logic:
     solutions = [solution_fields(default | _MAPPING.checked(s, f"solution {n}"), n) for n, s in enumerate(listed)]
     rows = [] if distance == FREE_SIZE else _LIST.checked(table or [], "the table")
     checked = [_row(row, f"table row {n}", len(solutions), distance == Distance.RANGE) for n, row in enumerate(rows)]
-    sizes, positions, speeds = ([row[column] for row in checked] for column in range(3))
-    return Logic(vars(problem_type), metric, str(distance), solutions, sizes, positions, speeds)
+    columns: list[Any] = [[row[column] for row in checked] for column in range(3)]
+    return Logic(vars(problem_type), metric, str(distance), solutions, *columns)
 
 
 def _as_dict_form(document: Any) -> dict[str, Any]:

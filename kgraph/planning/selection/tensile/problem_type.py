@@ -57,6 +57,9 @@ class ProblemType:
     modes: tuple[str, ...]
     capabilities: tuple[str, ...]
 
+    def __post_init__(self) -> None:
+        vars(self).update(modes=tuple(self.modes), capabilities=tuple(self.capabilities))  # JSON makes lists of them
+
     @cached_property
     def hardware(self) -> Predicate:
         stated = {"processor": self.processor, "cu_count": self.cu_count, "is_apu": self.is_apu}

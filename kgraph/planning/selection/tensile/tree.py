@@ -27,7 +27,7 @@ class LogicFile(NamedTuple):
 
     @classmethod
     def of(cls, logic: Logic, file: str) -> LogicFile:
-        kind = ProblemType(**logic.problem_type | {k: tuple(logic.problem_type[k]) for k in ("modes", "capabilities")})
+        kind = ProblemType(**logic.problem_type)
         solutions = [
             Solution(fields.get("SolutionNameMin", ""), fields, SolutionRules(kind, fields), file, position)
             for position, fields in enumerate(logic.solutions)

@@ -1,0 +1,80 @@
+"""The feature engine."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kgraph.errors import ArgumentError
+from kgraph.planning.features import space
+from kgraph.planning.features.formulas import features
+from kgraph.planning.features.inputs import CATEGORIES, FLAGS, blocks, record_columns, table_columns
+from kgraph.planning.gemm import Gemm
+
+
+@dataclass(frozen=True)
+class GemmFeatureEngine:
+    """Describes a problem and a kernel on this hardware by 72 numbers. Absent keys take their defaults.
+
+    A column-major output is featurised as the transposed product, and the kernel as that product's.
+    """
+
+    num_cus: int = 256
+    lds_capacity: int = 65536
+    max_clock_mhz: int = 2400
+    simds_per_cu: int = 4
+    shader_engines: int = 32
+    max_waves_per_cu: int = 32
+    wavefront_size: int = 64
+    l1_cache_kb: int = 32
+    l2_cache_kb: int = 4096
+    l3_cache_kb: int = 262144
+    num_xcd: int = 8
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not (isinstance(value, numbers.Real) and 0 <= float(value) < np.inf):
+                raise ArgumentError(f"{name} must be a number of at least 0, not {value!r}")
+
+    @property
+    def feature_names(self) -> list[str]:
+        return [name for name, _ in features(record_columns({}, {}), vars(self))]
+
+    @property
+    def categorical_features(self) -> list[str]:
+        return list(CATEGORIES)
+
+    @property
+    def parameter_space(self) -> dict[str, list[Any]]:
+        return {key: list(values) for key, values in space.SPACE.items()}
+
+    def extract(self, problem: Gemm | Mapping[str, Any], kernel: Mapping[str, Any]) -> np.ndarray:
+        return np.array([value for _, value in features(record_columns(problem, kernel), vars(self))], np.float64)
+
+    def extract_batch(self, table: Any) -> np.ndarray:
+        """One row of features for each of a DataFrame, a mapping of columns, or a sequence of records.
+
+        In a mapping, a single value stands for a whole column. The result is in column-major order.
+        """
+        columns, rows = table_columns(table)
+        result = np.empty((len(self.feature_names), rows))
+        for block in blocks(rows):
+            given = {
+                key: np.asarray(column[block] if np.ndim(column) else column, None if key in FLAGS else np.float64)
+                for key, column in columns.items()
+            }
+            for feature, (_, values) in zip(result, features(given, vars(self)), strict=True):
+                feature[block] = values
+        return result.T
+
+    def validate_config(self, config: Mapping[str, Any]) -> bool:
+        """Whether the keys that are present lie in the space. It is far looser than whether a kernel can be built."""
+        return space.is_valid(config, self.lds_capacity)
+
+    def project_to_valid(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """A copy with each key snapped to the space on its own; so the whole may still not validate."""
+        return {key: space.snapped(key, value) if key in space.SPACE else value for key, value in config.items()}
