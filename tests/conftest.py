@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 from hypothesis import settings
@@ -76,3 +78,12 @@ def gpu(torch):
 @pytest.fixture(params=["simulator", "gpu"])
 def device(request):
     return Simulator() if request.param == "simulator" else request.getfixturevalue("gpu")
+
+
+@pytest.fixture(scope="session")
+def upstream_data():
+    """Files from Tensile and Composable Kernel, which are kept beside the repository."""
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("needs the upstream samples in ../shared/data")
+    return folder

@@ -73,7 +73,7 @@ class Gemm:
     residual: bool = False
     out_dtype: DType | str | None = None
     b_dtype: DType | str | None = None  # where b differs from a
-    compute_dtype: DType | str | None = None  # of the sums; by default at least 32 bits wide
+    compute_dtype: DType | str | None = None  # of the sums, where that is not `sum_dtype`
     lda: int | None = None
     ldb: int | None = None
     ldc: int | None = None  # of c and out
@@ -83,8 +83,7 @@ class Gemm:
 
     def __post_init__(self) -> None:
         dtype, layout = as_dtype(self.dtype), str(self.layout).lower()
-        out_dtype, b_dtype = as_dtype(self.out_dtype or dtype), as_dtype(self.b_dtype or dtype)
-        compute_dtype = as_dtype(self.compute_dtype or (dtype if dtype.bits > 32 else ARITHMETIC[dtype.kind]))
+        out_dtype = as_dtype(self.out_dtype or dtype)
         if len(layout) != 3 or set(layout) - set("rc"):
             raise ArgumentError(f"layout is 'r' or 'c' for each of a, b and out, such as 'rcr'; not {self.layout!r}")
         for name, size in (
@@ -99,7 +98,10 @@ class Gemm:
         activation = None if self.activation is None else Activation(self.activation)
         vars(self).update(dtype=dtype, out_dtype=out_dtype, layout=layout, activation=activation)
         modes = {Mode(mode) for mode in ([self.modes] if isinstance(self.modes, str) else self.modes)}
-        vars(self).update(b_dtype=b_dtype, compute_dtype=compute_dtype, modes=tuple(sorted(modes)))
+        vars(self).update(modes=tuple(sorted(modes)))
+        for name, usual in (("b_dtype", dtype), ("compute_dtype", sum_dtype(dtype))):
+            given = as_dtype(getattr(self, name) or usual)
+            vars(self)[name] = None if given is usual else given  # so that equal problems compare equal
         for name, least in (self._packed_leading_dimensions() | {"workspace_limit": 0}).items():
             value = getattr(self, name)
             if value is not None and (not isinstance(value, numbers.Integral) or (value < least) in (True,)):
@@ -139,6 +141,11 @@ class Gemm:
         return self.batch if isinstance(self.batch, tuple) else () if self.batch == 1 else (self.batch,)
 
 
+def sum_dtype(dtype: DType) -> DType:
+    """The type in which products are summed by default: at least 32 bits wide."""
+    return dtype if dtype.bits > 32 else ARITHMETIC[dtype.kind]
+
+
 def _blas_order(name: str, transposed: bool | str) -> str:
     letter = str(transposed).upper()
     if letter not in ("N", "T", "C") and transposed not in (False, True):
@@ -151,9 +158,9 @@ def check_runnable(problem: Gemm) -> None:
     for dtype in (problem.dtype, problem.out_dtype):
         if dtype not in FLOAT_DTYPES:
             raise ArgumentError(f"a GEMM cannot be {dtype}; convert the arrays to one of {', '.join(FLOAT_DTYPES)}")
-    if problem.b_dtype is not problem.dtype:
+    if problem.b_dtype:
         raise ArgumentError(f"a is {problem.dtype} and b is {problem.b_dtype}; convert one of them")
-    if problem.compute_dtype is not DType.F32:
+    if problem.compute_dtype:
         raise ArgumentError(f"kgraph's kernels sum in f32, so compute_dtype cannot be {problem.compute_dtype}")
     if problem.modes:
         raise ArgumentError(f"kgraph's kernels have no mode {', '.join(problem.modes)}; modes are for selection only")

@@ -14,7 +14,7 @@ from kgraph.errors import ArgumentError
 from kgraph.graph.sizes import tile_count
 from kgraph.planning.gemm import Gemm
 from kgraph.planning.predicates import And, Compare, Not, Or, Predicate, Refusal
-from kgraph.planning.selection.query import SIZES, Query, processor_name
+from kgraph.planning.selection.query import SIZES, Query, field_names, processor_name
 
 __all__ = [
     "AMDGPU", "Always", "And", "BatchSizeEqual", "BatchSizeMultiple", "BetaOne", "BetaZero", "BoundSizeMultiple",
@@ -30,6 +30,11 @@ _CU_EFFICIENCY_FLOPS = 2 * 1500**3
 
 class Field(Compare):
     """A field of the problem or the hardware against a constant: Field("lda", "multiple of", 8)."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.field not in field_names():
+            raise ArgumentError(f"no field is called {self.field!r}; choose from {', '.join(field_names())}")
 
     def refusals(self, subject: Any) -> Iterator[Refusal]:
         return super().refusals(Query.of(subject))
@@ -67,10 +72,8 @@ def Never() -> Predicate:
 
 def Same(problem: Gemm, *fields: str) -> Predicate:
     """These fields have the values that they have in `problem`."""
-    values = vars(Query(problem))
-    if unknown := [name for name in fields if name not in values]:
-        raise ArgumentError(f"no field is called {', '.join(unknown)}; choose from {', '.join(values)}")
-    return And(tuple(Field(name, "==", values[name]) for name in fields))
+    query = Query(problem)
+    return And(tuple(Field(name, "==", getattr(query, name, False)) for name in fields))
 
 
 def AMDGPU(predicate: Predicate | None = None) -> Predicate:

@@ -7,12 +7,13 @@ import numbers
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from kgraph.dtypes import as_dtype
 from kgraph.errors import ArgumentError
 from kgraph.graph.sizes import is_symbolic
-from kgraph.planning.gemm import Gemm, Mode
+from kgraph.planning.gemm import Gemm, Mode, sum_dtype
 
 SIZES = ("m", "n", "batch", "k")  # the order of size indices, in predicates and in files
 _VARIANTS = ("xf32", "pointer_batched", "grouped", "gradient", "auxiliary_output", "sparse_a", "sparse_b")
@@ -82,9 +83,10 @@ class Query:
         self.m, self.n = (int(problem.m), int(problem.n))[::step]
         self.batch, self.k = int(math.prod(problem.batch_shape)), int(problem.k) if problem.alpha else 0
         self.trans_a, self.trans_b = [order != problem.layout[2] for order in problem.layout[:2]][::step]
-        self.a_type, self.b_type = (as_dtype(problem.dtype), as_dtype(problem.b_dtype))[::step]
+        self.a_type, self.b_type = (as_dtype(problem.dtype), as_dtype(problem.b_dtype or problem.dtype))[::step]
         self.out_type = as_dtype(problem.out_dtype)
-        self.high_precision_accumulate = as_dtype(problem.compute_dtype).bits > min(self.a_type.bits, self.b_type.bits)
+        sums = as_dtype(problem.compute_dtype or sum_dtype(as_dtype(problem.dtype)))
+        self.high_precision_accumulate = sums.bits > min(self.a_type.bits, self.b_type.bits)
         a, b = "lik" if self.trans_a else "ilk", "jlk" if self.trans_b else "ljk"
         self.operation = f"Contraction_l_A{a}_B{b}_Cijk_Dijk"
         self.batch_stride_a = _span(self.lda, *(self.m, self.k)[:: -1 if self.trans_a else 1])
@@ -112,6 +114,11 @@ class Query:
         bits = (self.m * self.a_type.bits + self.n * self.b_type.bits) * self.k
         bits += outputs * self.out_type.bits * (1 + reads_c)
         return 2 * outputs * (self.k + reads_c) / (bits / 8) if bits else 0.0
+
+
+@cache
+def field_names() -> tuple[str, ...]:
+    return *vars(Query.of(Hardware())), "max_free_size", "arithmetic_intensity"
 
 
 def _span(leading: int, rows: int, columns: int) -> int:

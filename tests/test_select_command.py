@@ -1,0 +1,110 @@
+import json
+
+import pytest
+from logic_files import gemm, logic, write
+from typer.testing import CliRunner
+
+import kgraph as kg
+from kgraph.cli import app
+from kgraph.planning.selection.tensile.bench_lines import read_bench_lines
+
+LINE = "./rocblas-bench -f gemm -r f32_r --transposeA N --transposeB N -m 100 -n 100 -k 64 --alpha 1 --beta 0"
+
+
+@pytest.fixture
+def select(tmp_path):
+    rows = [[[96, 100, 1, 64], [0, 9.0]], [[103, 104, 1, 64], [1, 2.5]]]
+    path = write(tmp_path / "logic.yaml", logic([{"AssertFree0ElementMultiple": 8}, {"GlobalSplitU": 3}], rows))
+
+    def run(*words, gpu=("gfx90a", "--cu-count", 10), stdin=None):
+        arguments = ["select", *words, "--logic", path, "--gpu", *gpu]
+        return CliRunner().invoke(app, list(map(str, arguments)), input=stdin, catch_exceptions=False)
+
+    return run
+
+
+def test_sizes_are_answered_with_the_reasons(select):
+    (answer,) = json.loads(select(100, 100, 64, "--dtype", "f32", "--json").stdout)["answers"]
+    assert (answer["solution"]["name"], answer["solution"]["position"]) == ("s1", 1)
+    assert [answer["match"][key] for key in ("row", "distance", "speed")] == [[103, 104, 1, 64], 25, 2.5]
+    fit = answer["coverage"]  # 2 x 4 tiles of 64 x 32, split 3 ways, on 10 CUs
+    assert (fit["tile"], fit["workgroups"], fit["rounds"], fit["last_round_fill"]) == ([64, 32, 16], 24, 3, 0.4)
+    assert fit["tile_waste"] == pytest.approx(1 - 100**2 / 128**2)
+    text = select(LINE).stdout
+    for part in ("s1", "64 x 32 x 16", "103 x 104 x 64", "39.0%", "40.0% full", "AssertFree0ElementMultiple"):
+        assert part in text
+
+
+def test_none_is_an_answer(select):
+    done = select(100, 100, 64, gpu=["MI250X"])
+    assert done.exit_code == 0 and "110 CUs" in done.stdout and "a_type: is f16, but must be f32" in done.stdout
+
+
+def test_a_bad_line_does_not_stop_a_log(select, tmp_path):
+    lines = [LINE, "epoch 1", LINE.replace("-n 100", "-n x"), "rocblas-bench -f axpy -n 4", LINE + " --bogus 1"]
+    (tmp_path / "log").write_bytes("\ufeff".encode() + "\r\n".join(lines).encode())
+    for done in (select(tmp_path / "log", "--json"), select("-", "--json", stdin="\n".join(lines))):
+        (answer,) = json.loads(done.stdout)["answers"]
+        assert done.exit_code == 2 and [place[-6:] for place in answer["lines"]] == ["line 1", "line 5"]
+        assert "line 3: -n must be a whole number, not 'x'" in done.stderr and "--bogus" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "gpu", "message"),
+    [
+        ((1, 2), ["mi250"], "M N K"),
+        ((1, 2, 3), ["gfx90a"], "--cu-count"),
+        ((1, 2, 3, "--trans", "X"), ["mi250"], "NN, NT"),
+        ((LINE, "--dtype", "f16"), ["mi250"], "goes with sizes"),
+        (("absent.log",), ["mi250"], "cannot read absent.log"),
+        (("-",), ["mi250"], "ROCBLAS_LAYER"),
+    ],
+)
+def test_mistakes_are_named(select, words, gpu, message):
+    with pytest.raises(kg.KGraphError, match=message):
+        select(*words, gpu=gpu)
+
+
+SIZES = "-m 8 -n 16 -k 32"
+LINES = {
+    f"rocblas-bench -f gemm -r h {SIZES}": {"dtype": "f16", "compute_dtype": "f16", "modes": "c_equals_d"},
+    f"[rank 0] /opt/rocm/bin/rocblas-bench -f gemm_strided_batched_ex --transposeA T --transposeB N {SIZES} \\\n"
+    "--a_type bf16_r --lda 40 --stride_a 0 --b_type bf16_r --c_type f32_r --d_type f32_r --compute_type f32_r\n"
+    "  --alpha -1 --beta 1.5 --batch_count=5 --flags 4 --atomics_not_allowed # source=tensile": {
+        **{"trans": "TN", "dtype": "bf16", "out_dtype": "f32", "lda": 40, "alpha": -1, "beta": 1.5, "batch": 5},
+        **{"modes": "fp16_alt_impl", "deterministic": True},
+    },
+    f"rocblas-bench -f gemm_batched_ex {SIZES} --math_mode 1": {"modes": ["pointer_batched", "xf32"]},
+    f"hipblaslt-bench --api_method c {SIZES} --transB T --ldb 0 --scaleA 0 --solution_index -21 | tee x": {
+        "trans": "NT",
+        "dtype": "f16",
+    },
+    f"hipblaslt-bench {SIZES} --a_type f8_fnuz_r --b_type bf8_fnuz_r --scaleA 1 --bias_vector --activation_type gelu": {
+        **{"dtype": "f8", "b_dtype": "bf8", "out_dtype": "f16"},
+        **{"modes": "scale_ab", "bias": True, "activation": "gelu"},
+    },
+    f"hipblaslt-bench {SIZES} -r f32_r --compute_type xf32_r --workspace 9": {"modes": "xf32", "workspace_limit": 9},
+}
+
+
+@pytest.mark.parametrize("text", LINES, ids=range(len(LINES)))
+def test_bench_lines(text):
+    (line,) = read_bench_lines(["start", *text.splitlines(), "end"])
+    assert line == (2, gemm(8, 16, 32, **LINES[text]), None, ())
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("-m 8 -n 8", "-k is missing"),
+        ("-m 8 -n 8 -k", "-k takes one value"),
+        ("-m 8 -n 8 -k -8", "-k must be a whole number"),
+        ("-m 8 -n 8 -k 99999999999", "-k is 99999999999"),
+        (f"{SIZES} --transposeA X", "--transposeA must be N or T or C"),
+        (f"{SIZES} --lda 7", "--lda must be an integer of at least 8"),
+        (f"{SIZES} -r f32_c", "-r must be a real type"),
+    ],
+)
+def test_a_bad_line_names_its_flag(flags, message):
+    (line,) = read_bench_lines([f"rocblas-bench {flags}"])
+    assert line.problem is None and line.error.startswith(message)

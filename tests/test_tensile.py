@@ -1,0 +1,275 @@
+import gzip
+import io
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+from logic_files import GPU, gemm, logic, write
+
+import kgraph as kg
+from kgraph.planning.selection import Hardware, load_tensile
+from kgraph.planning.selection.tensile import bounded_yaml
+
+LITE = ("DeviceEfficiency", "GridBased")
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(*documents, **named):
+        named |= {str(number): document for number, document in enumerate(documents)}
+        return load_tensile([write(tmp_path / f"{name}.yaml", document) for name, document in named.items()])
+
+    return load
+
+
+def origin(solution):
+    return solution and Path(solution.file).stem
+
+
+def test_upstream_files_give_the_expected_solutions(upstream_data):
+    folder = upstream_data / "tensile_logic"
+    cases = json.loads((folder / "expected.json").read_text())
+    libraries = {file: load_tensile(folder / file) for file in {case["file"] for case in cases}}
+    assert len(cases) == 120
+    for case in cases:
+        problem = kg.Gemm.from_blas(*(case[key] for key in ("trans_a", "trans_b", "m", "n", "k", "batch", "dtype")))
+        library, gpu = libraries[case["file"]], Hardware(case["arch"], case["cu_count"])
+        solution = library.find_best(problem, gpu)
+        assert (Path(solution.file).name, solution.position) == (case["file"], case["solution_index"])
+        assert library.explain(problem, gpu).match.exact == (case["kind"] == "exact")
+    merged = load_tensile(folder)
+    assert merged.find_best(gemm(batch=496), GPU).position == 7
+    assert merged.find_best(gemm(512, 106497, 512), GPU).position == 122
+    assert "equality" in merged.find_best(gemm(1024, 384, 1024), GPU).file
+
+
+def test_every_form_reads_alike(tmp_path):
+    rows = [[[64, 64, 1, 64, 64, 64, 64, 64], [1, 2.0]], [[512, 512, 1, 64], [0, "1e+06"]]]
+    listed = logic([{}, {"AssertFree0ElementMultiple": 2}], rows)
+    shared = {"ArchitectureName": "gfx90a", "CUCount": 104, "ProblemType": listed[4], "Solutions": listed[5]}
+    newer = {"LibraryType": "GridBased", "ExactLogic": rows, "DefaultSolution": {"AssertFree0ElementMultiple": 2}}
+    newer["Solutions"] = [{"AssertFree0ElementMultiple": 1}, {}]
+    paths = [
+        write(tmp_path / "list.yaml", listed),
+        write(tmp_path / "lite.yaml", [*listed, *LITE]),
+        write(tmp_path / "dict.yaml", shared | {"LibraryType": "Matching", "Library": {"table": rows}}),
+        write(tmp_path / "newer.yaml", shared | newer),
+        tmp_path / "packed.yaml.gz",
+    ]
+    paths[-1].write_bytes(gzip.compress(b"\xef\xbb\xbf" + paths[0].read_bytes().replace(b"\n", b"\r\n")))
+    for path in paths:
+        assert [load_tensile(path).find_best(gemm(m), GPU).position for m in (62, 63)] == [1, 0]
+        assert load_tensile(path).find_best(gemm(500, 500), GPU).position == 0
+        assert load_tensile(path).find_best(gemm(), Hardware("gfx942", 104)) is None
+    assert len(load_tensile(tmp_path, str(paths[0])).solutions) == 10
+
+
+def test_the_most_particular_hardware_comes_first(load):
+    def on(**fields):
+        return logic(hardware={"Architecture": "gfx942", **fields})
+
+    library = load(any=logic(hardware="fallback"), plain=on(), cu80=on(CUCount=80), apu=on(IsAPU=1))
+    gpus = [("gfx942", 80, True), ("gfx942", 80), ("gfx942", 304), ("gfx1100", 48)]
+    assert [origin(library.find_best(gemm(), Hardware(*gpu))) for gpu in gpus] == ["apu", "cu80", "plain", "any"]
+
+
+def test_equality_is_tried_first_and_like_tables_are_joined(load):
+    exact = logic(rows=[[[60, 60, 1, 60], [0, 0]]], tail=(None, None, "Equality"))
+    library = load(near=logic(), far=logic(rows=[[[900, 900, 1, 900], [0, 1]]]), exact=exact)
+    assert [origin(library.find_best(gemm(n, n, n), GPU)) for n in (60, 61, 800)] == ["exact", "near", "far"]
+
+
+def test_metrics_and_alternative_implementations_are_opt_in(load):
+    library = load(
+        plain=logic(), cu_efficiency=logic(tail=["CUEfficiency"]), fp16_alt_impl=logic(tail=[None, "Fp16AltImpl"])
+    )
+    for modes, file in (((), "plain"), ("cu_efficiency",) * 2, ("fp16_alt_impl",) * 2, ("experimental_grid", "plain")):
+        assert origin(library.find_best(gemm(modes=modes), GPU)) == file
+
+
+def test_a_free_size_pool_is_listed_but_never_chosen(load):
+    library = load(logic([{}, {}], rows=[], tail=(None, "FreeSize")))
+    assert library.find_best(gemm(), GPU) is None and len(library.find_all(gemm(), GPU)) == 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "tail", "passes", "fails"),
+    [
+        ({"IndexAssignmentsA": [3, 0, 2]}, (), {"trans": "TN"}, {}),
+        ({"TransposeB": True}, (), {"trans": "NC"}, {}),
+        ({"DataType": 1}, (), {"dtype": "f64"}, {}),
+        ({"DataType": 4}, (), {"dtype": "f16", "compute_dtype": "f16"}, {"dtype": "f16"}),
+        ({"DataType": 8, "DestDataType": 6, "HighPrecisionAccumulate": 1}, (), {"dtype": "i8", "out_dtype": "i32"}, {}),
+        ({"DataType": 11, "HighPrecisionAccumulate": 1}, (), {"dtype": "bf8"}, {"dtype": "f8"}),
+        ({"DataType": 11, "HighPrecisionAccumulate": 1}, LITE, {"dtype": "f8"}, {"dtype": "bf8"}),
+        ({"DataType": 13, "HighPrecisionAccumulate": 1}, LITE, {"dtype": "f8", "b_dtype": "bf8"}, {"dtype": "f8"}),
+        ({"F32XdlMathOp": 9}, (), {"modes": "xf32"}, {}),
+        ({"UseBeta": False}, (), {}, {"beta": 1}),
+        ({"StridedBatched": False}, LITE, {"modes": "pointer_batched"}, {}),
+        ({"GroupedGemm": True}, LITE, {"modes": "grouped"}, {}),
+        ({"UseBias": 1}, LITE, {"bias": True}, {"activation": "relu"}),
+        ({"Activation": True, "UseScaleAB": "Scalar"}, LITE, {}, {"bias": True}),
+    ],
+)
+def test_the_problem_type_must_match(load, kind, tail, passes, fails):
+    library = load(logic(tail=tail, **kind))
+    assert library.find_best(gemm(**passes), GPU) and not library.find_best(gemm(**fails), GPU)
+
+
+SPLIT = {"GlobalSplitU": 4, "GlobalSplitUAlgorithm": "MultipleBuffer"}
+ONE_KERNEL = {"GlobalSplitUAlgorithm": "MultipleBufferSingleKernel", "MIWaveTile": [4, 4], "NumThreads": 256}
+
+
+@pytest.mark.parametrize(
+    ("fields", "tail", "passes", "fails"),
+    [
+        ({"AssertSummationElementMultiple": 8}, (), {"k": 8}, {"k": 12}),
+        ({"AssertSizeEqual": {2: 3, 0: -1}}, (), {"batch": 3}, {}),
+        ({"AssertSizeGreaterThan": {3: 64}}, (), {"k": 65}, {"k": 64}),
+        ({"AssertSizeLessThan": {0: 65}}, (), {"m": 64}, {"m": 65}),
+        ({"AssertStrideAEqual": {0: 1, 1: 80}}, (), {"lda": 80}, {}),
+        ({"AssertAlphaValue": -1, "AssertBetaValue": False}, (), {"alpha": -1, "beta": 3}, {}),
+        ({"AssertCEqualsD": True}, (), {"modes": "c_equals_d"}, {}),
+        ({"AssertAIGreaterThanEqual": 16}, (), {"m": 96, "n": 96, "k": 96}, {"m": 96, "n": 96, "k": 95}),
+        ({"AssertAILessThanEqual": 9}, (), {"beta": 1}, {}),  # 8.125 and 10.67
+        ({"GlobalLoadVectorWidthA": 4, "GlobalLoadVectorWidthB": 4}, (), {"m": 4, "n": 1}, {"m": 3}),
+        ({"GlobalReadVectorWidthA": 4}, LITE, {"m": 4}, {"m": 3}),
+        ({}, (), {"lda": 2**26 - 1}, {"lda": 2**26}),  # 16 columns of 4 bytes
+        ({"GlobalLoadVectorWidthA": 16}, (), {"lda": 2**26 - 2}, {"lda": 2**26 - 1}),
+        ({}, (), {"ldb": 2**25 - 1}, {"ldb": 2**25}),
+        ({"BufferLoad": 0}, (), {"lda": 2**30, "ldc": 2**25 - 1}, {"ldc": 2**25}),
+        ({"AssertSizeLessThan": {1: 3}}, (), {"n": 2, "ldc": 2**29 - 1}, {"n": 2, "ldc": 2**29}),
+        ({"BufferStore": 0}, LITE, {"ldc": 2**25}, {"ldc": 2**25, "beta": 1}),
+        (SPLIT, (), {"k": 1024, "deterministic": True}, {"k": 1023}),
+        (SPLIT | {"MinKForGSU": 8}, (), {"k": 32}, {"k": 31}),
+        (SPLIT | {"_GlobalAccumulation": None}, (), {"k": 1}, {"deterministic": True}),
+        ({"GlobalSplitU": 4}, (), {"k": 1}, {"deterministic": True}),
+        ({"_WorkspaceSizePerElemC": 8}, (), {"workspace_limit": 32768}, {"workspace_limit": 32767}),
+        ({"StreamK": 3, "StreamKAtomic": 1, "GlobalSplitU": 0}, (), {}, {"deterministic": True}),
+        ({"GlobalSplitU": 4}, LITE, {"k": 128}, {"k": 127}),
+        ({"GlobalSplitU": 2}, LITE, {"workspace_limit": 32768}, {"workspace_limit": 32767}),
+        ({"GlobalSplitU": 2}, LITE, {"m": 4096, "n": 4096}, {"m": 4096, "n": 4097}),
+        (ONE_KERNEL, LITE, {"m": 64 * 20, "n": 32 * 32}, {"m": 64 * 20, "n": 32 * 32 + 1}),
+    ],
+)
+def test_a_solutions_own_conditions(load, fields, tail, passes, fails):
+    library = load(logic([fields], tail=tail))
+    assert library.find_best(gemm(**passes), GPU) and not library.find_best(gemm(**fails), GPU)
+
+
+@pytest.mark.parametrize(
+    ("chiplets", "group", "usable"), [(8, -1, True), (16, -1, False), (16, 32, True), (13, -1, False)]
+)
+def test_chiplets_must_divide_their_group(load, chiplets, group, usable):
+    library = load(logic([{"WorkGroupMappingXCC": chiplets, "WorkGroupMappingXCCGroup": group}], tail=LITE))
+    assert bool(library.find_best(gemm(), GPU)) == usable
+
+
+def test_the_cache_follows_content_and_survives_damage(tmp_path, monkeypatch):
+    monkeypatch.setenv("KGRAPH_CACHE_DIR", str(tmp_path / "cache"))
+    parsed, parse = [], bounded_yaml.parse
+    monkeypatch.setattr(bounded_yaml, "parse", lambda *args: parsed.append(1) or parse(*args))
+
+    def answer(name, multiple):
+        path = write(tmp_path / f"{name}.yaml", logic([{"AssertSizeMultiple": {0: multiple}}]))
+        return origin(load_tensile(path).find_best(gemm(), GPU)), len(parsed)
+
+    assert [answer("a", 2), answer("b", 2), answer("a", 3), answer("a", 3)] == [
+        ("a", 1),
+        ("b", 1),
+        (None, 2),
+        (None, 2),
+    ]
+    for entry in (tmp_path / "cache").iterdir():
+        entry.write_bytes(entry.read_bytes().replace(b'{"0":3}', b'{"0":4}'))
+    assert answer("a", 3) == (None, 3)
+
+
+def test_progress_shows_only_on_a_terminal(tmp_path, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    path = write(tmp_path / "a.yaml", logic())
+    for is_terminal in (False, True):
+        monkeypatch.setattr(sys, "stderr", type("Stream", (io.StringIO,), {"isatty": lambda _, t=is_terminal: t})())
+        load_tensile(path)
+        assert ("reading" in sys.stderr.getvalue()) == is_terminal
+
+
+ALIAS_BOMB = "- &a0 [x, x]\n" + "".join(f"- &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]\n" for n in range(20))
+ALIAS_CHAIN = "- &a0 []\n" + "".join(f"- &a{n + 1} [*a{n}]\n" for n in range(99))
+BAD_FILES = {
+    "not a library-logic file": "",
+    "it has no ArchitectureName": "name: x",
+    "line 2, column 4: not valid YAML": "- a\n- [}",
+    "line 1, column 3: the tag .*python/object": "- !!python/object/apply:print [1]",
+    "line 2, column 1: a second YAML document": "a\n---\nb",
+    "line 1, column 33: nested deeper": "[" * 10**5,
+    "line 32, column 9: nested deeper": ALIAS_CHAIN,
+    "aliases expand": ALIAS_BOMB,
+    r"\*a has no finished anchor": "&a [*a]",
+    "keys must be scalars": "{[1]: 2}",
+    "not YAML text": b"\x82\xa9solutions\xdc\x00",
+    "gzip data is damaged": gzip.compress(b"- a\n" * 99)[:-12],
+    "kind 'Prediction' is not supported": logic(tail=(None, "Prediction")),
+    "kind 'DecisionTree' is": {
+        "ArchitectureName": "",
+        "ProblemType": {},
+        "Solutions": [],
+        "LibraryType": "DecisionTree",
+    },
+    "solution 1: the condition AssertLuck": logic([{}, {"AssertLuck": 1}]),
+    "solution 0: MacroTile0 must be a positive integer, not 'big'": logic([{"MacroTile0": "big"}]),
+    "AssertSizeMultiple must be a mapping": logic([{"AssertSizeMultiple": {0: 0}}]),
+    "DataType must be a type code": logic(DataType=99),
+    "table row 0 names solution 1, but the file has 1": logic(rows=[[[1, 1, 1, 1], [1, 0]]]),
+    "table row 0: the sizes": logic(rows=[[[1, 1, 1], [0, 0]]]),
+    "table row 0: the speed": logic(rows=[[[1, 1, 1, 1], [0, "fast"]]]),
+    "table row 0 must be": logic(rows=[[[1, 1, 1, 1]]]),
+}
+
+
+@pytest.mark.parametrize("message", BAD_FILES)
+def test_a_bad_file_is_named_with_its_fault(tmp_path, message):
+    content, path = BAD_FILES[message], tmp_path / "bad.yaml"
+    text = content if isinstance(content, str | bytes) else yaml.safe_dump(content)
+    path.write_bytes(text.encode() if isinstance(text, str) else text)
+    with pytest.raises(kg.KGraphError, match=f"bad.yaml.*{message}"):
+        load_tensile(path)
+
+
+def test_size_is_limited_before_and_after_unpacking(tmp_path, monkeypatch):
+    monkeypatch.setattr(bounded_yaml, "MAX_BYTES", 2**20)
+    for content in (b" " * 2**21, gzip.compress(b" " * 2**21)):
+        (tmp_path / "big.yaml").write_bytes(content)
+        with pytest.raises(kg.KGraphError, match="limit of 1 MiB"):
+            load_tensile(tmp_path)
+
+
+def test_paths_that_hold_no_logic(tmp_path):
+    for path, message in ((tmp_path, "holds no logic files"), (tmp_path / "absent.yaml", "No such file")):
+        with pytest.raises(kg.KGraphError, match=message):
+            load_tensile(path)
+    (tmp_path / "TensileLibrary_lazy_gfx90a.dat").write_bytes(b"\x82")
+    for path in (tmp_path, *tmp_path.iterdir()):
+        with pytest.raises(kg.KGraphError, match=r"compiled Tensile library.*Tensile/Logic"):
+            load_tensile(path)
+
+
+def test_unsupported_files_can_be_skipped(tmp_path):
+    write(tmp_path / "deep" / "good.yaml", logic())
+    write(tmp_path / "model.yaml", logic(tail=(None, "Prediction")))
+    with pytest.warns(UserWarning, match="model.yaml.*Prediction"):
+        assert origin(load_tensile(tmp_path, skip_unsupported=True).find_best(gemm(), GPU)) == "good"
+
+
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text("0.1e-ax: ", max_size=4)
+DATA = st.recursive(SCALARS, lambda inner: st.lists(inner) | st.dictionaries(SCALARS, inner), max_leaves=8)
+
+
+@given(DATA)
+def test_yaml_is_read_as_pyyaml_reads_it(data):
+    text = yaml.safe_dump([data, data], sort_keys=False) + "- &base {a: 1, b: 0x10}\n- {<<: *base, a: !!str 2}"
+    assert bounded_yaml.parse(text.encode(), print) == yaml.safe_load(text)
