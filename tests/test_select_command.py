@@ -89,7 +89,7 @@ LINES = {
 
 @pytest.mark.parametrize("text", LINES, ids=range(len(LINES)))
 def test_bench_lines(text):
-    (line,) = read_bench_lines(["start", *text.splitlines(), "end"])
+    (line,) = read_bench_lines(["start", *f"\x1b[32m{text}\x1b[0m".splitlines(), "-rw-r--r-- 1 log"])
     assert line == (2, gemm(8, 16, 32, **LINES[text]), None, ())
 
 

@@ -14,7 +14,6 @@ from kgraph.errors import ArgumentError
 from kgraph.planning.features.inputs import DEFAULTS, FLAGS, NAMED, SIZES, TRUTHS, encode
 
 _SPEEDS = ("tflops", "avg_time_ms")
-_OPTIONAL = {"split_k": 1, "is_valid": True, "tflops": None, "avg_time_ms": None}
 _COLUMNS = (*DEFAULTS, *_SPEEDS, "is_valid")
 
 
@@ -54,7 +53,7 @@ def _is_header(cells: list[str]) -> bool:
 
 def _header(cells: list[str]) -> list[str]:
     names = _names(cells)
-    missing = [key for key in DEFAULTS if key not in names and key not in _OPTIONAL]
+    missing = [key for key in DEFAULTS if key not in names and key != "split_k"]
     if missing := missing + [" or ".join(_SPEEDS)] * set(_SPEEDS).isdisjoint(names):
         raise ArgumentError(f"the header has no column {', '.join(missing)}")
     if repeated := [key for key in _COLUMNS if names.count(key) > 1]:
@@ -65,7 +64,7 @@ def _header(cells: list[str]) -> list[str]:
 def _record(header: list[str], cells: list[str], decimal_comma: bool) -> dict[str, Any]:
     if "".join(cells[len(header) :]).strip() or set(header[len(cells) :]) & set(_COLUMNS):
         raise ArgumentError(f"{len(cells)} values, but the header has {len(header)} columns")
-    record: dict[str, Any] = dict(_OPTIONAL)
+    record: dict[str, Any] = dict.fromkeys(_COLUMNS) | {"split_k": 1, "is_valid": True}
     for number, (key, cell) in enumerate(zip(header, cells, strict=False), 1):
         if key in _COLUMNS:
             try:

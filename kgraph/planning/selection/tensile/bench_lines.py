@@ -14,6 +14,7 @@ from kgraph.planning.gemm import Gemm, Mode
 
 _COMMAND = re.compile(r"(rocblas|hipblaslt)-bench(?:\.exe)?[\"']?\s+(-[^#|<>;&]*)", re.IGNORECASE)
 _FLAG = re.compile(r"--?[A-Za-z]\w*")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _SYNONYMS = {"--transposeA": "--transA", "--transposeB": "--transB", "--function": "-f", "--precision": "-r"}
 _SYNONYMS |= {"--sizem": "-m", "--sizen": "-n", "--sizek": "-k", "--batch": "--batch_count"}
 _SYNONYMS |= {"--user_allocated_workspace": "--workspace"}
@@ -60,8 +61,8 @@ def read_bench_lines(lines: Iterable[str]) -> Iterator[BenchLine]:
 def _joined(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
     """A line that ends in a backslash goes on in the next, and so does one whose next starts with a flag."""
     start, parts = 1, [""]
-    for number, line in enumerate((line.strip() for line in lines), 1):
-        if not (parts[-1].endswith("\\") or (parts[-1] and _FLAG.match(line))):
+    for number, line in enumerate((_COLOUR.sub("", line).strip() for line in lines), 1):
+        if not (parts[-1].endswith("\\") or (parts[-1] and _FLAG.fullmatch(line.partition(" ")[0]))):
             yield start, " ".join(part.removesuffix("\\") for part in parts)
             start, parts = number, []
         parts.append(line)

@@ -111,7 +111,8 @@ def digest(document: Any) -> Logic:
     problem_type = _problem_type(form, is_lite)
     default = _MAPPING.checked(default or {}, "the default solution")
     listed = _LIST.checked(form.get("Solutions"), "the solutions")
-    solutions = [solution_fields(default | _MAPPING.checked(s, f"solution {n}"), n) for n, s in enumerate(listed)]
+    places = ((f"solution {number}", fields) for number, fields in enumerate(listed))
+    solutions = [solution_fields(default | _MAPPING.checked(fields, place), place) for place, fields in places]
     rows = [] if distance == FREE_SIZE else _LIST.checked(table or [], "the table")
     checked = [_row(row, f"table row {n}", len(solutions), distance == Distance.RANGE) for n, row in enumerate(rows)]
     columns: list[Any] = [[row[column] for row in checked] for column in range(3)]
@@ -187,17 +188,17 @@ def _problem_type(form: Mapping[str, Any], is_lite: bool) -> ProblemType:
     )
 
 
-def solution_fields(solution: Mapping[Any, Any], position: object) -> dict[str, Any]:
+def solution_fields(solution: Mapping[Any, Any], place: str) -> dict[str, Any]:
     """The fields that name a solution, shape its work or limit where it runs."""
     fields = {}
     for key, value in solution.items():
         if shape := _SOLUTION_FIELDS.get(key):
             if value is None and key != "_GlobalAccumulation":  # there, null is not the same as absent
                 continue
-            shape.checked(value, f"solution {position}: {key}")
+            shape.checked(value, f"{place}: {key}")
             fields[key] = {str(i): v for i, v in value.items() if v != -1} if isinstance(value, dict) else value
         elif str(key).startswith("Assert") and key != "AssertMinApproxSize":
-            raise UnsupportedLogic(f"solution {position}: the condition {key} is not supported")
+            raise UnsupportedLogic(f"{place}: the condition {key} is not supported")
     return fields
 
 
