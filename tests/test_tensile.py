@@ -212,6 +212,7 @@ BAD_FILES = {
     r"\*a has no finished anchor": "&a [*a]",
     "keys must be scalars": "{[1]: 2}",
     "not YAML text": b"\x82\xa9solutions\xdc\x00",
+    "500 times its size": gzip.compress(b"- 1\n" * 10**6),
     "gzip data is damaged": gzip.compress(b"- a\n" * 99)[:-12],
     "kind 'Prediction' is not supported": logic(tail=(None, "Prediction")),
     "kind 'DecisionTree' is": {
@@ -242,7 +243,7 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, message):
 
 def test_size_is_limited_before_and_after_unpacking(tmp_path, monkeypatch):
     monkeypatch.setattr(bounded_yaml, "MAX_BYTES", 2**20)
-    for content in (b" " * 2**21, gzip.compress(b" " * 2**21)):
+    for content in (b" " * 2**21, gzip.compress(b" " * 2**21, compresslevel=1)):
         (tmp_path / "big.yaml").write_bytes(content)
         with pytest.raises(kg.KGraphError, match="limit of 1 MiB"):
             load_tensile(tmp_path)

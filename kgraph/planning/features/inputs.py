@@ -143,8 +143,8 @@ def _encoded(key: str, cells: Any) -> np.ndarray:
         if hasattr(cells, "factorize") and not _holds_objects(cells):  # pandas's categories, or Arrow's strings
             positions, distinct = cells.factorize(use_na_sentinel=False)
             return codes.of(list(distinct)).take(positions)
-        if hasattr(cells, "dtype") and (values := np.asarray(cells)).ndim == 1 and values.dtype.kind in "UO":
-            return _encoded_by_bytes(values, codes)
+        if hasattr(cells, "dtype") and (names := np.asarray(cells)).ndim == 1 and names.dtype.kind in "UO":
+            return _encoded_by_bytes(names, codes)
         return codes.of(cells)
     except (ArgumentError, TypeError):
         for row, cell in enumerate(np.asarray(cells).tolist() if hasattr(cells, "dtype") else cells):

@@ -17,7 +17,8 @@ import yaml
 
 from kgraph.errors import ArgumentError, LimitError
 
-MAX_BYTES = 256 * 2**20
+MAX_BYTES = 128 * 2**20
+MAX_INFLATION = 500  # real files unpack to under 50 times their size, and gzip can reach 1000
 MAX_DEPTH = 32
 MAX_EXPANSION = 16  # values that aliases may stand for, for each byte of text
 _PROGRESS_STEP = 2**14
@@ -28,14 +29,16 @@ _ALLOWED_TAGS = {None, "!", *_SCALAR_TAGS, *(f"tag:yaml.org,2002:{name}" for nam
 
 def unpacked(content: bytes) -> bytes:
     """The text of a file that may be gzipped."""
-    if content.startswith(b"\x1f\x8b"):
-        try:
-            content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(MAX_BYTES + 1)
-        except (OSError, EOFError, zlib.error) as error:
-            raise ArgumentError(f"the gzip data is damaged: {error}") from None
-    if len(content) > MAX_BYTES:
-        raise LimitError(f"the text is larger than the limit of {MAX_BYTES // 2**20} MiB")
-    return content
+    if not content.startswith(b"\x1f\x8b"):
+        return content
+    limit = min(MAX_BYTES, MAX_INFLATION * len(content))
+    try:
+        text = gzip.GzipFile(fileobj=io.BytesIO(content)).read(limit + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise ArgumentError(f"the gzip data is damaged: {error}") from None
+    if len(text) > limit:
+        raise LimitError(f"it unpacks past the limit of {MAX_BYTES // 2**20} MiB, or {MAX_INFLATION} times its size")
+    return text
 
 
 def parse(text: bytes, report: Callable[[float], object]) -> Any:
