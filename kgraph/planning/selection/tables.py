@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 
 from kgraph.errors import ArgumentError
 from kgraph.planning.selection.explanation import Match, Trace
@@ -28,15 +28,17 @@ class MatchingTable(Library):
             if len(row.sizes) != width or not isinstance(row.solution, Solution):
                 raise ArgumentError(f"each row of a {self.distance} table has {width} sizes and a Solution; not {row}")
 
-    def _key(self, sizes: Key) -> Key:
-        return (sizes[0], sizes[1], sizes[3]) if self.distance.drops_batch else tuple(sizes)
+    @property
+    def _key(self) -> Callable[[Key], Key]:
+        return itemgetter(0, 1, 3) if self.distance.drops_batch else tuple
 
     @cached_property
-    def _sorted(self) -> tuple[tuple[Key, ...], tuple[float, ...], tuple[Row, ...]]:
-        """Sorted on first use, since a query reaches few of a folder's tables."""
-        entries = sorted(((self._key(row.sizes), -row.speed, row) for row in self.rows), key=itemgetter(0, 1))
-        rows = tuple(row for _, _, row in entries)
-        return tuple(key for key, _, _ in entries), tuple(row.speed for row in rows), rows
+    def _sorted(self) -> tuple[list[Key], list[float], list[Row]]:
+        """By key, and then the fastest first. Sorted on first use, since a query reaches few of a folder's tables."""
+        rows = sorted(self.rows, key=attrgetter("speed"), reverse=True)
+        keys = list(map(self._key, map(attrgetter("sizes"), rows)))
+        order = sorted(range(len(rows)), key=keys.__getitem__)
+        return [keys[n] for n in order], [rows[n].speed for n in order], [rows[n] for n in order]
 
     def summary(self) -> list[str]:
         heading = f"{self.distance} table: {len(self.rows)} row(s), {len(set(self._listed(None)))} solution(s)"

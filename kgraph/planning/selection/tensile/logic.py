@@ -29,7 +29,7 @@ class Logic(NamedTuple):
     metric: str
     distance: str  # a Distance, or FREE_SIZE
     solutions: list[dict[str, Any]]
-    sizes: list[list[int]]  # these three are the table's columns
+    sizes: list[list[int]]  # the table by columns, which loads faster: one for each size, and these two
     positions: list[int]
     speeds: list[float]
 
@@ -90,6 +90,13 @@ _SOLUTION_FIELDS = {
     "WorkGroupMapping": Shape(lambda value: _is_int(value, -(2**32)), "an integer"),
     "_GlobalAccumulation": Shape(lambda value: value is None or isinstance(value, str | bool), "a name or null"),
 }
+# Most solutions spell out most of these, which would only slow the cache.
+_NO_CONDITION: dict[str, tuple[Any, ...]] = {
+    **{key: ({}, False, -1) for key in _SOLUTION_FIELDS if key.startswith("Assert")},
+    **dict.fromkeys(("AssertAlphaValue", "AssertBetaValue", "StreamK", "StreamKAtomic"), (False,)),
+    **dict.fromkeys(STRIDES, ({}, {"0": 1})),
+    **dict.fromkeys((*ELEMENT_MULTIPLES, "BufferLoad", "BufferStore"), (1,)),
+}
 
 
 def digest(document: Any) -> Logic:
@@ -115,8 +122,9 @@ def digest(document: Any) -> Logic:
     solutions = [solution_fields(default | _MAPPING.checked(fields, place), place) for place, fields in places]
     rows = [] if distance == FREE_SIZE else _LIST.checked(table or [], "the table")
     checked = [_row(row, f"table row {n}", len(solutions), distance == Distance.RANGE) for n, row in enumerate(rows)]
-    columns: list[Any] = [[row[column] for row in checked] for column in range(3)]
-    return Logic(vars(problem_type), metric, str(distance), solutions, *columns)
+    sizes = list(map(list, zip(*(row[0] for row in checked), strict=True)))
+    positions, speeds = [row[1] for row in checked], [row[2] for row in checked]
+    return Logic(vars(problem_type), metric, str(distance), solutions, sizes, positions, speeds)
 
 
 def _as_dict_form(document: Any) -> dict[str, Any]:
@@ -196,7 +204,10 @@ def solution_fields(solution: Mapping[Any, Any], place: str) -> dict[str, Any]:
             if value is None and key != "_GlobalAccumulation":  # there, null is not the same as absent
                 continue
             shape.checked(value, f"{place}: {key}")
-            fields[key] = {str(i): v for i, v in value.items() if v != -1} if isinstance(value, dict) else value
+            if isinstance(value, dict):
+                value = {str(index): limit for index, limit in value.items() if limit != -1}
+            if key not in _NO_CONDITION or value not in _NO_CONDITION[key]:
+                fields[key] = value
         elif str(key).startswith("Assert") and key != "AssertMinApproxSize":
             raise UnsupportedLogic(f"{place}: the condition {key} is not supported")
     return fields

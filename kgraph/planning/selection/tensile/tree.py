@@ -32,7 +32,7 @@ class LogicFile(NamedTuple):
             Solution(fields.get("SolutionNameMin", ""), fields, SolutionRules(kind, fields), file, position)
             for position, fields in enumerate(logic.solutions)
         ]
-        rows = map(Row, map(tuple, logic.sizes), map(solutions.__getitem__, logic.positions), logic.speeds)
+        rows = map(Row, zip(*logic.sizes, strict=True), map(solutions.__getitem__, logic.positions), logic.speeds)
         return cls(kind, logic.metric, logic.distance, solutions, list(rows))
 
 
