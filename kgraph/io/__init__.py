@@ -10,11 +10,13 @@ from kgraph.errors import ArgumentError, FormatError
 from kgraph.graph.kernel import KernelGraph
 from kgraph.io.document import expect, read_json, within, write_json
 from kgraph.io.graphs import decode_graph, encode_graph
+from kgraph.io.libraries import decode_library, encode_library
 from kgraph.io.pipelines import OwnPasses, decode_pipeline, encode_pipeline
 from kgraph.io.plans import decode_plan, encode_plan
 from kgraph.io.records import decode_at
 from kgraph.passes import Pipeline
 from kgraph.planning.plan import Plan
+from kgraph.planning.selection import Library
 
 __all__: list[str] = []
 
@@ -30,11 +32,12 @@ _FORMATS = {
     "kgraph.graph": _Format(KernelGraph, 1, encode_graph, lambda body, _: decode_graph(body)),
     "kgraph.pipeline": _Format(Pipeline, 1, encode_pipeline, decode_pipeline),
     "kgraph.plan": _Format(Plan, 1, encode_plan, decode_plan),
+    "kgraph.library": _Format(Library, 1, encode_library, lambda body, _: decode_library(body)),
 }
 
 
 def save(thing: Any, path: str | PathLike[str]) -> None:
-    """Write a graph, a pipeline or a plan. If that fails, an older file at `path` stays whole."""
+    """Write a graph, a pipeline, a plan or a selection library. If that fails, an older file at `path` stays whole."""
     name = next((name for name, known in _FORMATS.items() if isinstance(thing, known.kind)), None)
     if name is None:
         kinds = ", ".join(known.kind.__name__ for known in _FORMATS.values())

@@ -15,7 +15,7 @@ from typing import Any
 
 import yaml
 
-from kgraph.errors import ArgumentError, LimitError
+from kgraph.errors import FormatError, LimitError
 
 MAX_BYTES = 128 * 2**20
 MAX_INFLATION = 500  # real files unpack to under 50 times their size, and gzip can reach 1000
@@ -35,7 +35,7 @@ def unpacked(content: bytes) -> bytes:
     try:
         text = gzip.GzipFile(fileobj=io.BytesIO(content)).read(limit + 1)
     except (OSError, EOFError, zlib.error) as error:
-        raise ArgumentError(f"the gzip data is damaged: {error}") from None
+        raise FormatError(f"the gzip data is damaged: {error}") from None
     if len(text) > limit:
         raise LimitError(f"it unpacks past the limit of {MAX_BYTES // 2**20} MiB, or {MAX_INFLATION} times its size")
     return text
@@ -48,9 +48,9 @@ def parse(text: bytes, report: Callable[[float], object]) -> Any:
         loader = _LOADER(text)
         return _Builder(loader, len(text), report).document()
     except yaml.MarkedYAMLError as error:
-        raise ArgumentError(f"{_place(error.problem_mark)}: not valid YAML: {error.problem}") from None
+        raise FormatError(f"{_place(error.problem_mark)}: not valid YAML: {error.problem}") from None
     except yaml.reader.ReaderError as error:
-        raise ArgumentError(f"byte {error.position}: not YAML text: {error.reason}") from None
+        raise FormatError(f"byte {error.position}: not YAML text: {error.reason}") from None
     finally:
         if loader:
             loader.dispose()
@@ -81,7 +81,7 @@ class _Builder:
         value = self.value(self.loader.get_event(), 0)
         self.loader.get_event()
         if not isinstance(event := self.loader.get_event(), yaml.StreamEndEvent):
-            raise ArgumentError(f"{_place(event.start_mark)}: a second YAML document; each needs a file of its own")
+            raise FormatError(f"{_place(event.start_mark)}: a second YAML document; each needs a file of its own")
         return value
 
     def value(self, event: Any, depth: int) -> Any:
@@ -91,7 +91,7 @@ class _Builder:
         if type(event) is yaml.AliasEvent:
             return self.alias(event, depth)
         if event.tag not in _ALLOWED_TAGS:
-            raise ArgumentError(f"{_place(event.start_mark)}: the tag {event.tag} is not plain data")
+            raise FormatError(f"{_place(event.start_mark)}: the tag {event.tag} is not plain data")
         if event.anchor is None:
             return self.scalar(event) if type(event) is yaml.ScalarEvent else self.collection(event, depth + 1)
         name, event.anchor, count, deepest, self.deepest = event.anchor, None, self.count, self.deepest, depth
@@ -103,7 +103,7 @@ class _Builder:
     def alias(self, event: Any, depth: int) -> Any:
         anchor, place = self.anchors.get(event.anchor), _place(event.start_mark)
         if anchor is None:
-            raise ArgumentError(f"{place}: the alias *{event.anchor} has no finished anchor before it")
+            raise FormatError(f"{place}: the alias *{event.anchor} has no finished anchor before it")
         self.count += anchor.size
         if self.count > MAX_EXPANSION * self.length:
             raise LimitError(f"{place}: aliases expand past the limit of {MAX_EXPANSION} values for each byte")
@@ -128,7 +128,7 @@ class _Builder:
             for inherited in merged if isinstance(merged, list) else [merged]:
                 mapping = inherited | mapping
         except TypeError:
-            raise ArgumentError(f"{_place(start.start_mark)}: keys must be scalars, and << takes mappings") from None
+            raise FormatError(f"{_place(start.start_mark)}: keys must be scalars, and << takes mappings") from None
         return mapping
 
     def scalar(self, event: Any) -> Any:
@@ -141,5 +141,5 @@ class _Builder:
                 construct = self.loader.yaml_constructors[tag] if tag in _SCALAR_TAGS else None
                 self.scalars[text] = construct(self.loader, yaml.ScalarNode(tag, text)) if construct else text
             except ValueError:
-                raise ArgumentError(f"{_place(event.start_mark)}: cannot read the number {text[:40]}") from None
+                raise FormatError(f"{_place(event.start_mark)}: cannot read the number {text[:40]}") from None
         return self.scalars[text]

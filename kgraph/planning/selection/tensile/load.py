@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from os import PathLike
 from pathlib import Path
 
-from kgraph.errors import ArgumentError, KGraphError, LimitError
+from kgraph.errors import ArgumentError, FormatError, KGraphError, LimitError
 from kgraph.files import read_cached, write_cached
 from kgraph.planning.selection.libraries import Master
 from kgraph.planning.selection.tensile import bounded_yaml
@@ -62,18 +62,18 @@ def _logic_files(source: object) -> list[Path]:
     if files := [file for file in inside if file.name.lower().endswith(_LOGIC_SUFFIXES)]:
         return files
     if any(file.name.lower().endswith(_COMPILED_SUFFIXES) for file in inside):
-        raise ArgumentError(f"{path} holds {_COMPILED}")
-    raise ArgumentError(f"{path} holds no logic files; their names end in {', '.join(_LOGIC_SUFFIXES)}")
+        raise FormatError(f"{path} holds {_COMPILED}")
+    raise FormatError(f"{path} holds no logic files; their names end in {', '.join(_LOGIC_SUFFIXES)}")
 
 
 def _read(path: Path, cache: bool, report: Callable[[float], object]) -> Logic:
     if path.name.lower().endswith(_COMPILED_SUFFIXES):
-        raise ArgumentError(f"this is {_COMPILED}")
+        raise FormatError(f"this is {_COMPILED}")
     try:
         with path.open("rb") as stream:
             content = stream.read(bounded_yaml.MAX_BYTES + 1)
     except OSError as error:
-        raise ArgumentError(f"cannot read it: {error.strerror}") from None
+        raise FormatError(f"cannot read it: {error.strerror}") from None
     if len(content) > bounded_yaml.MAX_BYTES:
         raise LimitError(f"the file is larger than the limit of {bounded_yaml.MAX_BYTES // 2**20} MiB")
     entry = f"{hashlib.sha256(content).hexdigest()}.{_CACHE_FORMAT}.logic"

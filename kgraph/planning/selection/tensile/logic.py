@@ -7,7 +7,7 @@ import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from kgraph.errors import ArgumentError
+from kgraph.errors import FormatError
 from kgraph.planning.selection.query import processor_name
 from kgraph.planning.selection.searches import Distance
 from kgraph.planning.selection.tensile.problem_type import CAPABILITIES, LITE_TYPES, METRICS, TENSILE_TYPES, ProblemType
@@ -18,7 +18,7 @@ _DISTANCES = ("Euclidean", "Manhattan", "Ratio", "JSD", "Random", "Equality", "G
 _LETTERS = "ijklmnopqrstuvwxyz"
 
 
-class UnsupportedLogic(ArgumentError):
+class UnsupportedLogic(FormatError):
     """A well-formed file of a kind that chooses in a way that kgraph does not model."""
 
 
@@ -42,7 +42,7 @@ class Shape(NamedTuple):
 
     def checked(self, value: Any, place: str) -> Any:
         if not self.test(value):
-            raise ArgumentError(f"{place} must be {self.words}, not {reprlib.repr(value)}")
+            raise FormatError(f"{place} must be {self.words}, not {reprlib.repr(value)}")
         return value
 
 
@@ -130,11 +130,11 @@ def digest(document: Any) -> Logic:
 def _as_dict_form(document: Any) -> dict[str, Any]:
     if isinstance(document, dict):
         if missing := [key for key in ("ArchitectureName", "ProblemType", "Solutions") if key not in document]:
-            raise ArgumentError(f"not a library-logic file: it has no {', '.join(missing)}")
+            raise FormatError(f"not a library-logic file: it has no {', '.join(missing)}")
         return document
     if not isinstance(document, list) or len(document) < 9:
         found = f"a list of {len(document)}" if isinstance(document, list) else reprlib.repr(document)
-        raise ArgumentError(f"not a library-logic file: expected a mapping or a list of 9 items or more, not {found}")
+        raise FormatError(f"not a library-logic file: expected a mapping or a list of 9 items or more, not {found}")
     item = dict(enumerate(document)).get
     hardware = document[2] if isinstance(document[2], dict) else {"Architecture": document[2]}
     form = hardware | {"ArchitectureName": hardware.get("Architecture"), "PerfMetric": item(10)}
@@ -219,15 +219,15 @@ def _row(row: Any, place: str, solutions: int, is_range: bool) -> tuple[list[int
             lengths, least = ((8,), -1) if is_range else ((4, 8), 0)
             if len(sizes) not in lengths or not _ints(least)(sizes if is_range else sizes[:4]):
                 words = " or ".join(map(str, lengths))
-                raise ArgumentError(f"{place}: the sizes must be {words} whole numbers, not {reprlib.repr(sizes)}")
+                raise FormatError(f"{place}: the sizes must be {words} whole numbers, not {reprlib.repr(sizes)}")
             if not (_is_int(position, 0) and position < solutions):
-                raise ArgumentError(f"{place} names solution {reprlib.repr(position)}, but the file has {solutions}")
+                raise FormatError(f"{place} names solution {reprlib.repr(position)}, but the file has {solutions}")
             return sizes if is_range else sizes[:4], position, _speed(speed, place)
-    raise ArgumentError(f"{place} must be [sizes, [solution, speed]], not {reprlib.repr(row)}")
+    raise FormatError(f"{place} must be [sizes, [solution, speed]], not {reprlib.repr(row)}")
 
 
 def _speed(value: Any, place: str) -> float:
     try:
         return _NUMBER.checked(float(value), f"{place}: the speed")  # YAML 1.1 takes 1e+06 for text
     except (TypeError, ValueError, OverflowError):
-        raise ArgumentError(f"{place}: the speed must be a number, not {reprlib.repr(value)}") from None
+        raise FormatError(f"{place}: the speed must be a number, not {reprlib.repr(value)}") from None
