@@ -106,7 +106,7 @@ class Writer:
 
     def arguments(self, graph):
         generator = np.random.default_rng(0)
-        sizes = {"M": self.rows + 8, "N": self.random.choice([0, 1, 2, 4, 5]) * self.columns + 8}
+        sizes = {"M": max(self.rows, 4) + 8, "N": self.random.choice([0, 1, 2, 4, 5]) * self.columns + 8}
         sizes |= {"K": self.random.choice([0, 1, 4]) * self.depth + 8, "N": min(sizes["N"], 136)}
         return {
             p.name: generator.uniform(-1, 1, [sizes[str(size)] for size in p.shape]).astype(p.dtype.numpy)

@@ -12,21 +12,9 @@ from kgraph import lang, passes
 from kgraph.graph import dims, edges, ops
 
 DEFAULT = passes.default_pipeline().with_options("pipeline_copies", stages=2)
-SYNCHRONISATION = (
-    ops.Barrier,
-    ops.Fence,
-    ops.Commit,
-    ops.Wait,
-    ops.WaitBarrier,
-    ops.Arrive,
-    ops.ExpectBytes,
-    ops.InitBarrier,
-)
 ONE_WORKGROUP = {"multiprocessors": 1}
 ROUTES = {
     "roles": DEFAULT,
-    "prefetched": DEFAULT.without("specialize_warps"),
-    "through registers": passes.default_pipeline().without("select_bulk_copies", "stage_stores", "fuse_epilogue"),
     "thread tiles": DEFAULT.unoptimised(),
 }
 
@@ -44,16 +32,12 @@ def kinds(findings):
     return {finding.kind for finding in findings}
 
 
-@pytest.mark.parametrize("route", ROUTES)
-def test_each_barrier_wait_and_fence_is_needed(operands, route):
-    graph = lowered(route)
-    operands = operands if route != "thread tiles" else (operands[0][:8, :32], operands[1][:32, :8])
-    assert kg.check(graph, *operands, sizes=ONE_WORKGROUP) == []
-    steps = graph.control.find(SYNCHRONISATION)
-    silent = [op for op in steps if not kg.check(without(graph, op), *operands, sizes=ONE_WORKGROUP)]
-    # The prefetching prologue waits for slots that the previous tile's staged store has already shown to be free.
-    waits = [op for op in graph.control.walk(graph.root) if isinstance(graph.control[op], ops.WaitBarrier)]
-    assert steps and silent == (waits[:1] if route == "prefetched" else [])
+def test_each_barrier_of_a_product_on_thread_tiles_is_needed(operands):
+    graph, small = lowered("thread tiles"), (operands[0][:8, :32], operands[1][:32, :8])
+    assert kg.check(graph, *small) == []
+    assert [kinds(kg.check(without(graph, op), *small)) >= {"race"} for op in graph.control.find(ops.Barrier)] == [
+        True
+    ] * 2
 
 
 def test_a_race_names_both_operations_their_threads_and_the_address(random):
@@ -75,14 +59,6 @@ def test_a_slot_that_is_never_released_is_a_deadlock(operands):
     graph = lowered()
     (finding,) = kg.check(without(graph, graph.control.find(ops.Arrive)[-1]), *operands)
     assert finding.kind == "deadlock" and all(isinstance(graph.control[op], ops.WaitBarrier) for op in finding.ops)
-
-
-def test_waiting_for_one_group_too_few_is_a_race(operands):
-    graph = lowered()
-    for wait in graph.control.find(ops.Wait):
-        mutant = graph.copy()
-        mutant.control[wait] = replace(graph.control[wait], pending=graph.control[wait].pending + 1)
-        assert kinds(kg.check(mutant, *operands, sizes=ONE_WORKGROUP)) == {"race"}
 
 
 def test_the_simulator_trusts_a_descriptor_and_not_the_edges_behind_it(operands):

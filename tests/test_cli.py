@@ -2,7 +2,11 @@ import json
 import subprocess
 import sys
 
+import numpy as np
+import programs
 import pytest
+
+import kgraph as kg
 
 
 def kgraph(*arguments):
@@ -54,3 +58,23 @@ def test_help_loads_nothing_heavy():
 def test_attention_prints_its_plan_and_runs_it(options):
     done = kgraph("attention", 1, 2, 70, 64, *options)
     assert done.returncode == 0 and "runner-up" in done.stdout and "correct" in done.stdout
+
+
+def test_a_saved_plan_is_checked_analysed_and_emitted(tmp_path):
+    saved = tmp_path / "gemm.json"
+    kgraph("gemm", 4096, 4096, 4096, "--tile", 64, 64, 64, "--no-run", "--save", saved)
+    assert "no race" in kgraph("check", saved).stdout
+    (report,) = json.loads(kgraph("analyze", saved, "--size", "K=64", "--json").stdout)
+    assert report["totals"]["flops"] == 2 * 4096 * 4096 * 64
+    assert kgraph("emit", saved).stdout == kg.load(saved).stages[0].source()
+
+
+def test_check_names_the_pass_and_fails(tmp_path):
+    graph, pipeline, x = tmp_path / "graph.json", tmp_path / "pipeline.json", tmp_path / "x.npy"
+    kg.save(programs.transpose(), graph)
+    kg.save(kg.passes.default_pipeline().without("insert_barriers"), pipeline)
+    np.save(x, np.ones((8, 16)))
+    assert "M=8, N=16" in kgraph("check", graph, "--input", f"x={x}").stdout
+    done = kgraph("check", graph, "--pipeline", pipeline)
+    assert done.returncode == 1 and "lower_to_threads() adds a fault" in done.stdout and "race" in done.stdout
+    assert "as --pipeline" in kgraph("check", pipeline).stderr

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,11 @@ import numpy as np
 from kgraph.analysis.binding import value_of
 from kgraph.analysis.scopes import Scope, Scopes, instances
 from kgraph.graph import dims, ops
+from kgraph.graph.descriptors import CHUNK, MatrixDescriptor
 from kgraph.graph.evaluate import evaluate
 from kgraph.graph.expr import Expr
 from kgraph.graph.indexing import ELEMENT, LANE, WAVE, Address, Indexer
+from kgraph.graph.kernel import KernelGraph
 from kgraph.graph.layouts import TileLayout
 from kgraph.targets import target_of
 
@@ -24,7 +27,7 @@ _IDLE = -1
 
 @dataclass(frozen=True)
 class Access:
-    """Totals over a launch. A request is one instruction of one wavefront, or one box of the copy engine.
+    """Totals over a launch. A request is one wavefront's load or store, one bulk copy, or one matrix instruction.
 
     `transactions` are sectors of a tensor, or passes over the banks of a buffer; `ideal` is the fewest that could do.
     """
@@ -33,7 +36,7 @@ class Access:
     name: str  # the tensor's or the buffer's
     level: str  # "global" or "shared"
     is_store: bool
-    bytes_per_thread: int  # in one request; 0 for the copy engine
+    bytes_per_thread: int  # in one request; 0 for the copy engine and the matrix units
     requests: int
     transactions: int
     ideal: int
@@ -41,7 +44,13 @@ class Access:
 
     def __str__(self) -> str:
         unit = "sectors" if self.level == "global" else f"passes, {self.bank_conflicts:,} of them bank conflicts"
-        width = f"{self.bytes_per_thread} bytes a thread" if self.bytes_per_thread else "copy engine"
+        width = (
+            f"{self.bytes_per_thread} bytes a thread"
+            if self.bytes_per_thread
+            else "copy engine"
+            if self.level == "global"
+            else "matrix unit"
+        )
         head = f"{'store' if self.is_store else 'load'} {self.op}, {self.level} {self.name}, {width}"
         verdict = f"{self.efficiency:.0%} efficient" + ", if the indices that it loads are 0" * self.gathers
         return f"{head}: {self.requests:,} requests, {self.transactions:,} {unit}; {verdict}"
@@ -63,6 +72,8 @@ def accesses(indexer: Indexer, scopes: Scopes, sizes: Mapping[str, Any]) -> Iter
             yield _by_threads(indexer, scopes, sizes, op)
         elif isinstance(graph.control[op], ops.BulkCopy):
             yield _by_engine(indexer, scopes, sizes, op)
+        elif isinstance(graph.control[op], ops.Multiply):
+            yield from _by_matrix_unit(graph, scopes.of[op], sizes, op)
 
 
 def _sampled(
@@ -144,7 +155,7 @@ def _bank_passes(starts: np.ndarray, width: int, banks: int, can_pair: bool) -> 
 
 
 def _by_engine(indexer: Indexer, scopes: Scopes, sizes: Mapping[str, Any], op: int) -> Access:
-    """The engine clips a box to its tensor, and moves each of its lines by itself."""
+    """The engine moves each line of a box by itself. It clips a store to the tensor; what a load fills in, counts."""
     graph, box_map = indexer.graph, indexer.graph.control[op].tensor_map
     item, sector = graph.kernel.parameter(box_map.parameter).dtype.bytes, target_of(graph).sector_bytes
     corner = [index.substitute(scopes.of[op].values) for index in indexer.box_corner(op)]
@@ -153,13 +164,30 @@ def _by_engine(indexer: Indexer, scopes: Scopes, sizes: Mapping[str, Any], op: i
     lengths, strides = ([value_of(x, values) for x in part] for part in (box_map.sizes, box_map.strides))
     first, *others = (np.broadcast_to(evaluate(index, values), (len(weights), 1, 1)) for index in corner)
     others = [index + np.arange(lines) * (axis == 0) for axis, index in enumerate(others)]
-    begin, end = (np.clip(first + reach, 0, lengths[0]) for reach in (0, box_map.box[0]))
-    inside = (begin < end) & np.all([(x >= 0) & (x < n) for x, n in zip(others, lengths[1:], strict=True)], axis=0)
+    is_store = isinstance(graph.control[op], ops.StoreTileFromLDS)
+    begin, end, inside = first, first + box_map.box[0], np.ones((1, 1, lines), bool)
+    if is_store:
+        begin, end = np.clip(begin, 0, lengths[0]), np.clip(end, 0, lengths[0])
+        inside = reduce(
+            np.logical_and, ((x >= 0) & (x < n) for x, n in zip(others, lengths[1:], strict=True)), begin < end
+        )
     line = sum(index * stride for index, stride in zip(others, strides[1:], strict=True))
     actual = (-(-(line + end) * item // sector) - (line + begin) * item // sector) * inside
     ideal = -(-((end - begin) * item * inside).sum((1, 2)) // sector)
     totals = _totals(weights, np.ones(len(weights)), actual.sum((1, 2)), ideal)
     loaded = any(graph.coordinates[tag].size is None for index in corner for tag in index.refs)
-    return Access(
-        op, box_map.parameter, "global", isinstance(graph.control[op], ops.StoreTileFromLDS), 0, *totals, gathers=loaded
-    )
+    return Access(op, box_map.parameter, "global", is_store, 0, *totals, gathers=loaded)
+
+
+def _by_matrix_unit(graph: KernelGraph, scope: Scope, sizes: Mapping[str, Any], op: int) -> Iterator[Access]:
+    """The unit reads an operand as matrices of 8 lines of 16 bytes, each like 8 lanes."""
+    payload, target = graph.control[op], target_of(graph)
+    unit = target.instruction(payload.instruction)
+    runs = instances(scope, sizes, (), _MOST_ADDRESSES)[1].sum(keepdims=True) * (scope.threads // unit.threads)
+    for role, outer in (("lhs", unit.m), ("rhs", unit.n)):
+        if isinstance(descriptor := getattr(payload, role), MatrixDescriptor):
+            table = descriptor.addresses(0, *np.ogrid[:outer, : unit.k])
+            lines = (table if descriptor.transposed else table.T)[:: CHUNK // unit.dtype.bytes]
+            actual, ideal = _bank_passes(lines.reshape(-1, 8), CHUNK, target.banks, can_pair=False)
+            totals = _totals(runs, [1], [actual.sum()], [ideal.sum()])
+            yield Access(op, graph.coordinates[graph.mapper.need(op, role)].name, "shared", False, 0, *totals)

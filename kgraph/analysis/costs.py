@@ -84,7 +84,7 @@ def _amounts(indexer: Indexer, op: int, scope: Scope) -> Iterator[tuple[str, int
         case ops.TensorContraction():
             yield "vector", 2 * elements(mapper.need(op, "dest")) * graph.shape(mapper.need(op, "lhs"))[1]
         case ops.Multiply():
-            unit = target_of(graph).instructions[payload.instruction]
+            unit = target_of(graph).instruction(payload.instruction)
             groups, rows = scope.threads // unit.threads, unit.n + unit.m * isinstance(payload.lhs, MatrixDescriptor)
             yield "matrix", groups * 2 * unit.m * unit.n * unit.k
             yield "shared", groups * rows * unit.k * unit.dtype.bytes

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 from collections import defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 
 from kgraph.graph import dims
 from kgraph.graph.effects import Effects, chain, effects
@@ -25,12 +26,13 @@ class Dataflow:
         self.rank = {op: number for number, op in enumerate(self.order)}
         self.parent: dict[int, int] = {}
         self.siblings: dict[int, list[int]] = {}
-        self._place: dict[int, int] = {}  # among its siblings
         for op in self.order:
             for section in graph.control.sections(op).values():
                 self.parent |= dict.fromkeys(section, op)
                 self.siblings |= dict.fromkeys(section, section)
-                self._place |= {child: number for number, child in enumerate(section)}
+        self.end = {op: rank + 1 for op, rank in self.rank.items()}  # the rank that follows all that it contains
+        for op in reversed(self.order[1:]):
+            self.end[self.parent[op]] = max(self.end[self.parent[op]], self.end[op])
         first_users: dict[str, int] = {}
         coordinates = graph.coordinates
         self._users = {tag: first_users.setdefault(coordinates[tag].name, tag) for tag in coordinates.find(dims.User)}
@@ -48,7 +50,7 @@ class Dataflow:
                 for tag in before - after:
                     users[tag].remove(op)
                 for tag in after - before:
-                    users[tag].append(op)
+                    bisect.insort(users[tag], op, key=self.rank.__getitem__)
 
     def _effects(self, op: int) -> Effects:
         reads, writes = effects(self.graph, op)
@@ -89,15 +91,22 @@ class Dataflow:
         parts = [self.effects.get(op, _NONE) for top in outer if top in control for op in control.walk(top)]
         return Effects(frozenset().union(*(p.reads for p in parts)), frozenset().union(*(p.writes for p in parts)))
 
-    def can_move(self, op: int, later: int, along: Iterable[int] = ()) -> bool:
+    def can_move(self, op: int, later: int, along: Container[int] = ()) -> bool:
         """Whether `op` may be put off until just before `later`, if the operations in `along` move with it."""
         if self.siblings[op] is not self.siblings[later] or self.rank[op] > self.rank[later]:
             return False
-        return not self.effects[op].conflicts(self.combined(set(self.between(op, later)) - set(along)))
+        (reads, writes), window = self.effects[op], range(self.end[op], self.rank[later])
+        rivals = [*(self.writers[tag] for tag in reads | writes), *(self.readers[tag] for tag in writes)]
+        return all(other in along for users in rivals for other in self.among(users, window))
+
+    def among(self, users: list[int], ranks: range) -> Iterator[int]:
+        """Those of a dimension's readers, or of its writers, that have these ranks."""
+        first, last = (bisect.bisect_left(users, rank, key=self.rank.__getitem__) for rank in (ranks.start, ranks.stop))
+        return (users[number] for number in range(first, last))
 
     def between(self, first: int, second: int) -> list[int]:
         """The operations that stand between two of one section."""
-        return self.siblings[first][self._place[first] + 1 : self._place[second]]
+        return [op for op in self.siblings[first] if self.rank[first] < self.rank[op] < self.rank[second]]
 
     def users(self, tag: int) -> list[int]:
         """Its readers and writers, in program order."""

@@ -18,7 +18,8 @@ _GPU_SUITES = (
     "decode",
     "host",
 )
-_HELP = f"Any of {', '.join(_GPU_SUITES)} (the default is all of those); toolchain and features need no GPU."
+_HELP = f"""Any of {", ".join(_GPU_SUITES)} (the default is all of those), and counters.
+These need no GPU: toolchain, features, scaling."""
 
 
 def bench(
@@ -30,25 +31,32 @@ def bench(
     from rich.table import Table
 
     from kgraph.bench import attention, gemm
+    from kgraph.bench.counters import counters
     from kgraph.bench.features import features
+    from kgraph.bench.scaling import scaling
     from kgraph.bench.toolchain import toolchain
 
     runners: dict[str, Any] = {"gemm-large": gemm.large, "gemm-skinny": gemm.skinny, "gemm-ragged": gemm.ragged}
     runners |= {"gemm-fused": gemm.fused, "host": gemm.host, "toolchain": toolchain, "features": features}
     runners |= {"attention": attention.forward, "attention-backward": attention.backward, "decode": attention.decode}
-    if unknown := [name for name in suites or () if name not in runners]:
-        raise ArgumentError(f"no benchmark is called {', '.join(unknown)}; choose from {', '.join(runners)}")
-    report = {}
+    listings: dict[str, Any] = {"counters": counters, "scaling": scaling}  # these have no peer
+    if unknown := [name for name in suites or () if name not in runners | listings]:
+        raise ArgumentError(f"no benchmark is called {', '.join(unknown)}; choose from {', '.join(runners | listings)}")
+    report: dict[str, Any] = {}
     for name in suites or _GPU_SUITES:
-        results = list(runners[name]())
-        mean = statistics.geometric_mean(result.ratio for result in results)
-        report[name] = {
-            "geometric_mean": mean,
-            "workloads": [vars(result) | {"ratio": result.ratio} for result in results],
-        }
-        table = Table(name, *results[0].seconds, "ratio", "", box=None, caption=f"geometric mean {mean:.3f}\n")
-        for result in results:
-            table.add_row(result.workload, *map(_duration, result.seconds.values()), f"{result.ratio:.3f}", result.note)
+        if name in listings:
+            rows = report[name] = list(listings[name]())
+            table = Table(*rows[0], box=None)
+            for row in rows:
+                table.add_row(*(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in row.values()))
+        else:
+            results = list(runners[name]())
+            mean = statistics.geometric_mean(result.ratio for result in results)
+            workloads = [vars(result) | {"ratio": result.ratio} for result in results]
+            report[name] = {"geometric_mean": mean, "workloads": workloads}
+            table = Table(name, *results[0].seconds, "ratio", "", box=None, caption=f"geometric mean {mean:.3f}\n")
+            for each in results:
+                table.add_row(each.workload, *map(_duration, each.seconds.values()), f"{each.ratio:.3f}", each.note)
         if not as_json:
             Console().print(table)
     if as_json:

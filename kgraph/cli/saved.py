@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from kgraph.analysis.costs import Costs
 from kgraph.analysis.report import Analysis, size_names
 from kgraph.errors import ArgumentError, FormatError
 from kgraph.graph.kernel import KernelGraph
@@ -124,11 +123,11 @@ def check_stage(
 
 
 def analysis_record(analysis: Analysis) -> dict[str, Any]:
-    def amounts(costs: Costs, show: type) -> dict[str, Any]:
+    def amounts(costs: Any, show: type) -> dict[str, Any]:
         flops: dict[str, Any] = {name: show(getattr(costs, name)) for name in ("flops", "matrix_flops", "vector_flops")}
         return flops | {name: {k: show(x) for k, x in getattr(costs, name).items()} for name in ("bytes", "intensity")}
 
-    record = asdict(analysis) | {"formulas": amounts(analysis.formulas, str)}
+    record: dict[str, Any] = asdict(analysis) | {"formulas": amounts(analysis.formulas, str)}
     record["totals"] = analysis.totals and amounts(analysis.totals, float)
     for row, access in zip(record["accesses"], analysis.accesses, strict=True):
         row |= {"bank_conflicts": access.bank_conflicts, "efficiency": access.efficiency}

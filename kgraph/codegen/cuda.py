@@ -15,7 +15,7 @@ from kgraph.graph.indexing import ELEMENT, LANE, WAVE
 from kgraph.graph.kernel import KernelGraph
 from kgraph.targets import target_of
 
-_BUILT_IN = ("min", "max", "fmaf", "shared_memory", *FLOAT_CALLS.values())
+_BUILT_IN = ("min", "max", "fmaf", "memcpy", "shared_memory", *FLOAT_CALLS.values())
 
 
 class CudaKernel(Walk):
@@ -175,7 +175,7 @@ class CudaKernel(Walk):
             return f"descriptor<{fields}>({self.name(op, role)}, {self.text(value.start // CHUNK)})"
 
         transposes = [value.transposed for value in (payload.lhs, payload.rhs) if isinstance(value, MatrixDescriptor)]
-        instruction = target_of(self.graph).instructions[payload.instruction]
+        instruction = target_of(self.graph).instruction(payload.instruction)
         name, wrapper = cuda_helpers.wgmma(instruction, lhs_in_registers=len(transposes) == 1)
         self._generated[name] = wrapper
         total = self.words(self.graph.mapper.need(op, "dest"), self.indexer.resolve(payload.first_accumulator))

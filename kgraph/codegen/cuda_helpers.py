@@ -77,6 +77,17 @@ template <int N, class R> DEVICE void store_words(void* to, const R* from) {
   for (int w = 0; w < N; ++w) words.at[w] = from[w];
   *(Words<R, N>*)to = words;
 }""",
+    "store_to_tensor": """
+// Left to itself, the compiler splits a masked store of several words into one store for each.
+template <int N, class R> DEVICE void store_to_tensor(void* to, const R* from) {
+  u32 w[N];
+  memcpy(w, from, sizeof w);
+  if constexpr (N == 1) store_words<1>(to, from);
+  if constexpr (N == 2) asm volatile("st.global.v2.b32 [%0], {%1, %2};" :: "l"(to), "r"(w[0]), "r"(w[1]) : "memory");
+  if constexpr (N == 4)
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
+                 :: "l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]) : "memory");
+}""",
     "address_of": "DEVICE u32 address_of(const void* shared) { return (u32)__cvta_generic_to_shared(shared); }",
     "store_matrices": """
 DEVICE void store_matrices(void* row, const u32* pairs) {

@@ -295,7 +295,8 @@ class Walk:
             payload.width * dtype.bytes // 4,
         )
         if isinstance(payload, ops.Store):
-            self._guarded(address.valid, f"store_words<{count}>({cells}, {registers});")
+            store = "store_to_tensor" if payload.memory is dims.User else "store_words"
+            self._guarded(address.valid, f"{store}<{count}>({cells}, {registers});")
             return
         fill = self.text(payload.fill)
         fill = f"pack<{dtype}>({fill}, {fill})" if dtype.bits == 16 and payload.fill.constant != 0 else fill

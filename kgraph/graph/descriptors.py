@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from kgraph.errors import GraphError
 from kgraph.graph.expr import Expr
 
 SWIZZLE_SPANS = (128, 64, 32)
@@ -26,6 +27,12 @@ class TensorMap:
     box: tuple[int, ...]
     swizzle: int  # the span in bytes, or 0
 
+    def __post_init__(self) -> None:
+        if not len(self.sizes) == len(self.strides) == len(self.box) or min(self.box, default=0) < 1:
+            raise GraphError("a tensor map needs a size, a stride and a positive side of its box for each axis")
+        if self.swizzle not in (*SWIZZLE_SPANS, 0):
+            raise GraphError(f"a tensor map's swizzle is one of {(*SWIZZLE_SPANS, 0)}, not {self.swizzle}")
+
 
 @dataclass(frozen=True)
 class MatrixDescriptor:
@@ -36,6 +43,10 @@ class MatrixDescriptor:
     stride_offset: int
     swizzle: int
     transposed: bool  # M or N is the contiguous axis, rather than K
+
+    def __post_init__(self) -> None:
+        if self.swizzle not in SWIZZLE_SPANS:
+            raise GraphError(f"a descriptor's swizzle is one of {SWIZZLE_SPANS}, not {self.swizzle}")
 
     def addresses(self, start: int, outer: Any, k: Any) -> Any:
         """The byte addresses of the elements at M or N position `outer` and K position `k`."""

@@ -128,7 +128,10 @@ class Indexer:
         """The tensor coordinates at which a thread-level bulk copy starts, in the order of its tensor map."""
         payload, mapper = self.graph.control[op], self.graph.mapper
         indices = self.indices(mapper.need(op, dims.User), [self.resolve(index) for index in payload.origin])
-        return [indices[mapper.need(op, dims.SubDimension, axis)] for axis in range(len(payload.tensor_map.box))]
+        axes = [mapper.need(op, dims.SubDimension, axis) for axis in range(len(payload.tensor_map.box))]
+        if not indices.keys() >= set(axes):
+            raise GraphError(f"{self.graph.control.describe(op)} maps an axis that its tensor's address does not use")
+        return [indices[axis] for axis in axes]
 
     def contiguous_axis(self, memory: int) -> int | None:
         """The tile axis along which neighbours are adjacent in memory."""

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
 from kgraph.errors import GraphError
 from kgraph.graph import dims, edges, ops
-from kgraph.graph.effects import Effects, effects
+from kgraph.graph.effects import effects
+from kgraph.graph.fields import field_violations
 from kgraph.graph.kernel import KernelGraph
 from kgraph.graph.parameters import Access
 
@@ -17,7 +19,12 @@ def violations(graph: KernelGraph) -> list[str]:
     try:
         return (
             [*_mappings_have_ends(graph), *_one_root(graph), *_every_operation_is_reached(graph)]
-            or [*_roles_are_filled(graph), *_threads_are_counted(graph), *_coordinates_are_set_once(graph)]
+            or [
+                *field_violations(graph),
+                *_roles_are_filled(graph),
+                *_threads_are_counted(graph),
+                *_coordinates_are_set_once(graph),
+            ]
             or [*_accesses_are_declared(graph), *_shapes_agree(graph), *_memory_is_ordered(graph)]
         )
     except GraphError as error:
@@ -30,7 +37,7 @@ def _mappings_have_ends(graph: KernelGraph) -> Iterator[str]:
             yield f"the mapping from operation {link.op} to dimension {link.dimension} has lost an end"
     for op in graph.control.nodes():
         for tag in {tag for expression in graph.control[op].expressions() for tag in expression.refs}:
-            if tag not in graph.coordinates:
+            if tag not in graph.coordinates or graph.coordinates.is_edge(tag):
                 yield f"{graph.control.describe(op)} reads dimension {tag}, which does not exist"
 
 
@@ -98,18 +105,40 @@ def _shapes_agree(graph: KernelGraph) -> Iterator[str]:
 def _memory_is_ordered(graph: KernelGraph) -> Iterator[str]:
     """Within a role, two operations that may run in either order must not depend on that order."""
     control = graph.control
+    rank = {op: number for number, op in enumerate(control.walk(graph.root))}
+    homes: dict[int, tuple[int, type]] = {graph.root: (0, edges.Body)}
+    loose = set[tuple[int, type]]()
+    for parent in rank:
+        for kind, section in control.sections(parent).items():
+            homes |= dict.fromkeys(section, (parent, kind))
+            in_line = all(b in control.children(a, edges.Sequence) for a, b in itertools.pairwise(section))
+            loose |= set() if in_line or isinstance(control[parent], ops.Parallel) else {(parent, kind)}
+    for first, second in dict.fromkeys(_dependences(graph, rank) if loose else ()):
+        while homes[first][0] != homes[second][0] and first != homes[second][0]:
+            deeper_is_second = rank[homes[second][0]] > rank[homes[first][0]]
+            first, second = (first, homes[second][0]) if deeper_is_second else (homes[first][0], second)
+        if homes[first] == homes[second] and homes[first] in loose and not _leads_to(graph, first, second, rank):
+            pair = f"{control.describe(first)} and {control.describe(second)}"
+            yield f"{pair} use the same storage but are unordered; add a Sequence edge"
 
-    def combined(op: int) -> Effects:
-        parts = [effects(graph, inner) for inner in control.walk(op)]
-        return Effects(frozenset().union(*(p.reads for p in parts)), frozenset().union(*(p.writes for p in parts)))
 
-    for parent in control.nodes():
-        for section in () if isinstance(control[parent], ops.Parallel) else control.sections(parent).values():
-            if all(b in control.children(a, edges.Sequence) for a, b in itertools.pairwise(section)):
-                continue
-            uses = {op: combined(op) for op in section}
-            for number, first in enumerate(section):
-                for second in section[number + 1 :]:
-                    if uses[first].conflicts(uses[second]) and control.compare(first, second) == "undefined":
-                        pair = f"{control.describe(first)} and {control.describe(second)}"
-                        yield f"{pair} use the same storage but are unordered; add a Sequence edge"
+def _dependences(graph: KernelGraph, order: Iterable[int]) -> Iterator[tuple[int, int]]:
+    """Each use of a dimension after its last write, and each write after the uses since then."""
+    writers, readers = dict[int, int](), defaultdict[int, list[int]](list)
+    for op in order:
+        uses = effects(graph, op)
+        yield from ((writers[tag], op) for tag in uses.touched if tag in writers)
+        for tag in uses.writes:
+            yield from ((reader, op) for reader in readers.pop(tag, ()))
+            writers[tag] = op
+        for tag in uses.reads - uses.writes:
+            readers[tag].append(op)
+
+
+def _leads_to(graph: KernelGraph, first: int, second: int, rank: dict[int, int]) -> bool:
+    seen, stack = {first}, [first]
+    while stack and second not in seen:
+        fresh = {op for op in graph.control.children(stack.pop(), edges.Sequence) if rank[op] <= rank[second]} - seen
+        seen |= fresh
+        stack += fresh
+    return second in seen

@@ -77,6 +77,9 @@ class Parameter:
             raise ArgumentError(f"{self.name} is {dtype}, but {access} parameters may be {', '.join(allowed)}")
         if len(strides) != len(shape):
             raise ArgumentError(f"{self.name} has {len(shape)} axes but {len(strides)} strides")
+        axis, counts = self.storage.contiguous_axis, (self.storage.alignment, self.storage.run)
+        if axis not in (None, *range(len(shape))) or any(n < 1 or WIDEST_ACCESS % n for n in counts):
+            raise ArgumentError(f"{self.name} has {len(shape)} axes, and cannot have {self.storage}")
         vars(self).update(access=access, dtype=dtype, shape=shape, strides=strides)
 
     @property

@@ -58,10 +58,11 @@ def decode_graph(value: Any) -> KernelGraph:
     for name, next_tag in zip(_PARTS, next_tags, strict=True):
         with within(name):
             _decode_part(graph, getattr(graph, name), expect(list, value[name]), next_tag)
+    dimensions = set(graph.coordinates.nodes())
     for name in _PARTS:
         part = getattr(graph, name)
         for tag in part:
-            if missing := [ref for ref in _refs(tuple(vars(part[tag]).values())) if ref not in graph.coordinates]:
+            if missing := [ref for ref in _refs(tuple(vars(part[tag]).values())) if ref not in dimensions]:
                 with within(name), within(f"tag {tag}"):
                     raise FormatError(f"it reads dimension {missing[0]}, which does not exist")
     return graph

@@ -108,6 +108,4 @@ def _lifetime(flow: Dataflow, buffer: int) -> range:
         or any(isinstance(control[op], ops.BulkCopy) for op in (first, *others))
     ):
         return range(len(flow.order))
-    return range(
-        flow.rank[first], max(flow.rank[op] for outer in filter(None, outers) for op in control.walk(outer)) + 1
-    )
+    return range(flow.rank[first], max(flow.end[outer] for outer in outers if outer))

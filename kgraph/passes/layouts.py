@@ -171,7 +171,7 @@ class _Layouts:
             if isinstance(graph.coordinates[tile], dims.LDS):
                 continue
             if payload.instruction:
-                instruction, shape = self.target.instructions[payload.instruction], graph.shape(tile)
+                instruction, shape = self.target.instruction(payload.instruction), graph.shape(tile)
                 down, _ = instruction.groups(shape[0], self.threads)
                 wanted[role] = tile, instruction.lhs.repeated(shape, (down, 1), instruction.threads)
             else:

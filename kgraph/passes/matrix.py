@@ -97,7 +97,7 @@ def _descriptor(indexer: Indexer, product: int, side: int, instruction: MatrixIn
 def lower_product(graph: KernelGraph, product: int) -> None:
     """Replace a product by unrolled loops around one Multiply."""
     payload = graph.control[product]
-    instruction = target_of(graph).instructions[payload.instruction]
+    instruction = target_of(graph).instruction(payload.instruction)
     (m, n), steps = graph.shape(graph.mapper.need(product, "dest")), _depth(graph, product) // instruction.k
     down, across = instruction.groups(m, compute_threads(graph))
     column_blocks = n // (instruction.n * across)

@@ -59,7 +59,8 @@ def _still_holds(flow: Dataflow, earlier: int, load: int) -> bool:
     outer = flow.beside(earlier, load)
     if outer is None or any(isinstance(flow.graph.control[op], ops.SetCoordinate) for op in flow.around(load)):
         return False
-    return not flow.effects[earlier].reads & flow.combined([*flow.between(earlier, outer), outer]).writes
+    since = range(flow.rank[earlier], flow.end[outer])
+    return not any(any(flow.among(flow.writers[tag], since)) for tag in flow.effects[earlier].reads)
 
 
 def _use_instead(flow: Dataflow, old: int, new: int) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from kgraph.errors import GraphError, LimitError
 from kgraph.graph import dims, ops
 from kgraph.graph.evaluate import evaluate
+from kgraph.graph.kernel import KernelGraph
 from kgraph.sim.state import Launch
 from kgraph.targets import target_of
 from kgraph.transforms.loops import loop_range
@@ -41,6 +42,8 @@ def _seconds(launch: Launch, op: int, values: dict[Any, Any]) -> float:
             start, stop, step = (
                 int(np.max(evaluate(launch.resolve(bound), values))) for bound in loop_range(graph, op)
             )
+            if start < stop and step < 1 and not _sets_own_index(graph, op):
+                raise LimitError(f"{graph.control.describe(op)} steps by {step}, so it would never end")
             trips = len(range(start, stop, step))
             values = values | {graph.mapper.need(op, dims.ForLoop): (start + stop) // 2}
         except (GraphError, KeyError, ValueError, ZeroDivisionError):
@@ -49,10 +52,15 @@ def _seconds(launch: Launch, op: int, values: dict[Any, Any]) -> float:
     return _SECONDS_PER_OPERATION + _own_seconds(launch, op) + trips * (inner + _SECONDS_PER_OPERATION * bool(inner))
 
 
+def _sets_own_index(graph: KernelGraph, loop: int) -> bool:
+    """Whether anything besides the loop, its start and its step has a hand in its index."""
+    return len(graph.mapper.of_dimension(graph.mapper.need(loop, "dest"))) > 3
+
+
 def _own_seconds(launch: Launch, op: int) -> float:
     graph, payload = launch.graph, launch.graph.control[op]
     if isinstance(payload, ops.Multiply):
-        instruction = target_of(graph).instructions[payload.instruction]
+        instruction = target_of(graph).instruction(payload.instruction)
         groups = max(1, launch.threads // instruction.threads - 1)
         return groups * (instruction.m + instruction.n) * instruction.k * 4 * _SECONDS_PER_ELEMENT
     if isinstance(payload, ops.BulkCopy) and payload.tensor_map:

@@ -83,7 +83,7 @@ def _flat_positions(lane_map: LaneMap, threads: int) -> np.ndarray:
 @execute.register
 def _multiply(op: ops.Multiply, threads: Threads) -> None:
     launch = threads.launch
-    instruction = launch.prepared(threads.op, lambda: target_of(launch.graph).instructions[op.instruction])
+    instruction = launch.prepared(threads.op, lambda: target_of(launch.graph).instruction(op.instruction))
     if len(threads.active_ids) != instruction.threads:
         raise GraphError(f"{threads.me()[2]} must be run by {instruction.threads} threads together")
 

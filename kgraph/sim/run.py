@@ -22,13 +22,14 @@ from kgraph.analysis.binding import (
     unmet_size_assumption,
     value_of,
 )
+from kgraph.analysis.shared import check_shared_limit, shared_memory
 from kgraph.dtypes import as_dtype
 from kgraph.errors import LimitError
 from kgraph.graph import ops
 from kgraph.graph.indexing import graph_symbols
 from kgraph.graph.kernel import KernelGraph
 from kgraph.graph.parameters import MULTIPROCESSORS, Access
-from kgraph.sim.budget import check_budget
+from kgraph.sim.budget import MAX_ELEMENTS, check_budget
 from kgraph.sim.control import run_section
 from kgraph.sim.findings import Finding, FindingKind
 from kgraph.sim.state import Launch, Threads, Workgroup
@@ -48,6 +49,8 @@ def run(
     An `order` other than 0 seeds a shuffle of the workgroups, of their threads' turns, and of unordered operations.
     """
     graph.validate()
+    if shared_memory(graph).total > MAX_ELEMENTS:
+        check_shared_limit(graph)
     values, shapes = _bind(graph, arguments, sizes)
     launch = Launch(graph, values, Random(order) if order else None)
     grid = _affordable_grid(launch, shapes, max_seconds)

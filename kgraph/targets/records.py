@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from kgraph.dtypes import DType
+from kgraph.errors import GraphError
 from kgraph.targets.lanemap import LaneMap
 
 
@@ -76,6 +77,11 @@ class Target:
     sector_bytes: int  # the least that is moved to or from a tensor
     multiprocessor: Multiprocessor
     rates: Rates
+
+    def instruction(self, name: str) -> MatrixInstruction:
+        if name not in self.instructions:
+            raise GraphError(f"{self.name} has no matrix instruction {name!r}")
+        return self.instructions[name]
 
     def __repr__(self) -> str:
         return f"<Target {self.name}>"

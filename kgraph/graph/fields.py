@@ -1,0 +1,63 @@
+"""The invariants on elements' own fields, which a graph that was edited by hand may break."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from kgraph.graph import dims, edges, ops
+from kgraph.graph.kernel import KernelGraph
+
+_LARGEST = 2**20  # of a tile, a buffer or a count of threads
+
+
+def field_violations(graph: KernelGraph) -> Iterator[str]:
+    for part, faults in ((graph.coordinates, _coordinate_faults), (graph.control, _operation_faults)):
+        for tag in part:
+            yield from (f"{part.describe(tag)} {fault}" for fault in faults(graph, tag, part[tag]))
+
+
+def _is_count(value: Any, least: int = 1) -> bool:
+    return isinstance(value, int) and least <= value <= _LARGEST
+
+
+def _coordinate_faults(graph: KernelGraph, tag: int, payload: Any) -> Iterator[str]:
+    coordinates = graph.coordinates
+    if isinstance(payload, dims.MacroTile) and not all(map(_is_count, (*payload.sizes, *payload.sub_tile_sizes))):
+        yield f"needs sizes from 1 to {_LARGEST}"
+    if isinstance(payload, dims.LDS | dims.MBarrier):
+        step = getattr(payload, "alignment", getattr(payload, "arrivals", 1))
+        if not (isinstance(payload.size, int) and payload.size > 0 and _is_count(step)):
+            yield "needs a fixed, positive size, and a positive alignment or number of arrivals"
+        if payload.offset is not None and not _is_count(payload.offset, 0):
+            yield f"needs an offset in bytes, not {payload.offset}"
+    if isinstance(payload, edges.Axes | edges.Layout):
+        inputs, (output,) = coordinates.inputs(tag), coordinates.outputs(tag)
+        count, holders = (2, (dims.User, dims.LDS)) if isinstance(payload, edges.Axes) else (4, (dims.MacroTile,))
+        if len(set(inputs)) != count or not all(_is_count(coordinates[axis].size) for axis in inputs):
+            yield f"needs {count} different inputs, each with a fixed size"
+        elif not isinstance(coordinates[output], holders):
+            yield f"cannot end at {coordinates.describe(output)}"
+        elif count == 4 and tuple(coordinates[axis].size for axis in inputs[:2]) != graph.shape(output):
+            yield f"has another shape than {coordinates.describe(output)}"
+        elif count == 4 and not isinstance(coordinates[inputs[2]], dims.ElementNumber):
+            yield "needs an ElementNumber as its third input"
+
+
+def _operation_faults(graph: KernelGraph, tag: int, payload: Any) -> Iterator[str]:
+    for name, least in (
+        ("threads", 1),
+        ("wave_size", 1),
+        ("width", 1),
+        ("stride", 1),
+        ("pending", 0),
+        ("first_thread", 0),
+    ):
+        if getattr(payload, name, None) is not None and not _is_count(getattr(payload, name), least):
+            yield f"needs {name} from {least} to {_LARGEST}"
+    if len(getattr(payload, "origin", "..")) != 2 or getattr(payload, "axis", 0) not in (0, 1):
+        yield "needs an origin with two indices, or the axis 0 or 1"
+    for link in graph.mapper.of_op(tag) if isinstance(payload, ops.Operation) else ():
+        wanted = link.role if link.role in (dims.User, dims.LDS, dims.MacroTile, dims.MBarrier) else dims.Dimension
+        if isinstance(wanted, type) and not isinstance(graph.coordinates[link.dimension], wanted):
+            yield f"needs a {wanted.__name__} where it has {graph.coordinates.describe(link.dimension)}"
