@@ -186,7 +186,7 @@ def _by_matrix_unit(graph: KernelGraph, scope: Scope, sizes: Mapping[str, Any], 
     runs = instances(scope, sizes, (), _MOST_ADDRESSES)[1].sum(keepdims=True) * (scope.threads // unit.threads)
     for role, outer in (("lhs", unit.m), ("rhs", unit.n)):
         if isinstance(descriptor := getattr(payload, role), MatrixDescriptor):
-            table = descriptor.addresses(0, *np.ogrid[:outer, : unit.k])
+            table = descriptor.addresses(0, unit.dtype.bytes, *np.ogrid[:outer, : unit.k])
             lines = (table if descriptor.transposed else table.T)[:: CHUNK // unit.dtype.bytes]
             actual, ideal = _bank_passes(lines.reshape(-1, 8), CHUNK, target.banks, can_pair=False)
             totals = _totals(runs, [1], [actual.sum()], [ideal.sum()])

@@ -12,6 +12,7 @@ from kgraph.graph.layouts import TileLayout
 from kgraph.targets.records import Target
 
 REGISTERS_FOR_ADDRESSES = 24
+_BARRIER_ROOM = 1024  # bytes, which also cover alignment
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,12 @@ def occupancy(target: Target, threads: int, registers: int, shared_bytes: int) -
     }
     tightest = min(limits, key=limits.__getitem__)
     return Occupancy(limits[tightest], limits[tightest] * threads / unit.threads, tightest)
+
+
+def shared_budget(target: Target, resident: int) -> int:
+    """The shared memory for one workgroup's buffers, with some set aside for its barriers."""
+    unit = target.multiprocessor
+    return min(target.shared_bytes, unit.shared_bytes // resident - unit.reserved_bytes) - _BARRIER_ROOM
 
 
 def launch_registers(target: Target, threads: int) -> int:

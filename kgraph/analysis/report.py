@@ -116,7 +116,7 @@ def analyze_kernel(graph: KernelGraph, sizes: Sizes) -> Analysis:
             indexer, scopes, lambda s: instances(s, values, (), _MOST_COUNTED)[1].sum(), lambda s: value_of(s, values)
         )
     shared, registers = shared_memory(graph).total, estimate_registers(flow, indexer)
-    most = launch_registers(target, kernel.threads)
+    most = launch_registers(target, kernel.threads * kernel.resident)
     trades = any(graph.control[role].registers for role in flow.find(ops.Role))
     resident = occupancy(target, kernel.threads, most if trades else min(registers, most), shared)
     return Analysis(

@@ -13,7 +13,9 @@ from kgraph.errors import ArgumentError
 from kgraph.graph.kernel import KernelGraph
 from kgraph.passes import Pipeline, default_pipeline
 from kgraph.planning import fmha
-from kgraph.planning.gemm import IN_PLACE_INPUTS, Gemm, choose_kernel, dense_storage, fixed_sizes
+from kgraph.planning.gemm import Gemm
+from kgraph.planning.gemm.choice import Wishes
+from kgraph.planning.gemm.planner import plan_gemm
 from kgraph.planning.plan import CompiledKernel, Plan
 from kgraph.planning.stage import Stage
 from kgraph.runtime.arrays import CPU, describe, library_of
@@ -104,30 +106,32 @@ def plan(
     *,
     tile: Sequence[int] | None = None,
     num_stages: int | None = None,
+    split_k: int | None = None,
+    id: str | None = None,
     pipeline: Pipeline | None = None,
+    library: Any = None,
+    ranker: Any = None,
 ) -> Plan:
-    """Choose and lower the kernels for a problem, or lower a graph of your own. The keywords force choices."""
+    """Choose and lower the kernels for a problem, or lower a graph of your own.
+
+    `tile`, `num_stages`, `split_k` and `pipeline` force choices, and `id` forces them all. Otherwise a selection
+    `library` is consulted first, and then a `ranker`; the default is the analytical model.
+    """
+    if isinstance(problem, Gemm):
+        wishes = Wishes(tile, num_stages, split_k, id, pipeline, library, ranker)
+        planned = plan_gemm(problem, get_target(target or DEFAULT_TARGET), wishes)
+        for stage in planned.stages:
+            stage._shared()  # so that a kernel that cannot be lowered is refused now
+        return planned
+    if not isinstance(problem, fmha.Problem | KernelGraph):
+        raise ArgumentError(f"kg.plan takes a kg.Gemm, a kg.Attention or a KernelGraph, not {type(problem).__name__}")
+    if any(choice is not None for choice in (split_k, id, library, ranker)):
+        raise ArgumentError("split_k, id, library and ranker are for a kg.Gemm; attention splits by its num_splits")
     if isinstance(problem, fmha.Problem):
         return plan_attention(problem, target, tile, num_stages, pipeline)
-    pipeline = pipeline_for(target, num_stages, pipeline)
-    if isinstance(problem, KernelGraph):
-        if tile is not None:
-            raise ArgumentError("a graph's tiles are set when it is built; tile= is for problems such as kg.Gemm")
-        return Plan._of(Stage(problem, pipeline))
-    if not isinstance(problem, Gemm):
-        raise ArgumentError(f"kg.plan takes a kg.Gemm, a kg.Attention or a KernelGraph, not {type(problem).__name__}")
-    storage = dense_storage(problem)
-    kernel, reason = choose_kernel(problem, storage, get_target(target or DEFAULT_TARGET), tile)
-    stage = Stage(kernel(), pipeline, storage)
-    scalars = {p.name: getattr(problem, p.name) for p in stage.graph.kernel.parameters if not p.is_tensor}
-    return Plan._of(
-        stage,
-        reasons=[reason],
-        sizes=fixed_sizes(problem),
-        defaults=scalars,
-        may_alias=IN_PLACE_INPUTS,
-        problem=problem,
-    )
+    if tile is not None:
+        raise ArgumentError("a graph's tiles are set when it is built; passes.retile changes them")
+    return Plan._of(Stage(problem, pipeline_for(target, num_stages, pipeline)))
 
 
 def plan_attention(

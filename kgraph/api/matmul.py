@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from kgraph.api.graphs import pipeline_for
+from kgraph.dtypes import DType
 from kgraph.errors import ArgumentError
-from kgraph.planning.gemm import IN_PLACE_INPUTS, Gemm, choose_kernel
-from kgraph.planning.stage import lowered
+from kgraph.planning.gemm.choice import Wishes
+from kgraph.planning.gemm.planner import plan_gemm
+from kgraph.planning.gemm.problem import NARROW_DTYPES, Gemm
+from kgraph.planning.plan import PreparedCall
 from kgraph.runtime.arrays import Form, common_device, describe, library_of
-from kgraph.runtime.calls import Call
 from kgraph.targets import DEFAULT_TARGET, get_target
 
 
@@ -28,24 +30,33 @@ def matmul(
     activation: str | None = None,
     residual: Any = None,
     *,
+    scale_a: Any = None,
+    scale_b: Any = None,
     out: Any = None,
     target: str | None = None,
     tile: Sequence[int] | None = None,
     num_stages: int | None = None,
+    split_k: int | None = None,
+    id: str | None = None,
 ) -> Any:
-    """activation(alpha * a @ b + beta * c + bias) + residual, as one kernel.
+    """activation(alpha * a @ b + beta * c + bias) + residual.
 
     Shapes follow `numpy.matmul`, and any strides will do. NumPy arrays run the lowered graph in the
-    simulator; PyTorch and CuPy arrays on a GPU run it there, on the current stream.
+    simulator; PyTorch and CuPy arrays on a GPU run it there, on the current stream. `scale_a` and `scale_b`, as for
+    8-bit inputs, are numbers, or f32 arrays of one factor or of one for each row of a and each column of b.
     """
     if not (isinstance(alpha, _NUMBERS) and isinstance(beta, _NUMBERS)):
         raise ArgumentError(f"alpha and beta must be numbers, not {alpha!r} and {beta!r}")
     if beta and c is None:
         raise ArgumentError(f"beta is {beta}, but there is no c for it to scale")
+    if scale_a is not None or scale_b is not None:
+        alpha, scale_a, scale_b = _scales(alpha, scale_a, scale_b)
     arrays, forms, addresses = [], [], []
     for name, array in (
         ("a", a),
         ("b", b),
+        ("scale_a", scale_a),
+        ("scale_b", scale_b),
         ("c", c if beta else None),
         ("bias", bias),
         ("residual", residual),
@@ -57,7 +68,9 @@ def matmul(
             forms.append((name, form))
             addresses.append(address)
     sides = tuple(tile) if isinstance(tile, list) else tile
-    call, result = _prepare(tuple(forms), alpha != 1, activation and str(activation), target, sides, num_stages)
+    call, result = _prepare(
+        tuple(forms), alpha != 1, activation and str(activation), target, sides, num_stages, split_k, id
+    )
     if out is None:
         library = library_of(a)
         arrays.append(out := library.empty(a, result.shape, result.dtype))
@@ -70,34 +83,29 @@ def matmul(
 _NUMBERS = (int, float, numbers.Real)  # the abstract class is slow to test, so it comes last
 
 
-class _Prepared(NamedTuple):
-    call: Call
-    result: Form
+def _scales(alpha: float, *scales: Any) -> tuple[float, Any, Any]:
+    """A number joins alpha."""
+    arrays = [None if isinstance(scale, _NUMBERS) else scale for scale in scales]
+    if (arrays[0] is None) != (arrays[1] is None):
+        raise ArgumentError("scale_a and scale_b must both be arrays, or both be numbers")
+    return alpha * math.prod(float(scale) for scale in scales if isinstance(scale, _NUMBERS)), arrays[0], arrays[1]
 
 
 @lru_cache(1024)
 def _prepare(
-    described: tuple[tuple[str, Form], ...],
-    scaled: bool,
-    activation: str | None,
-    target: str | None,
-    tile: tuple[int, ...] | None,
-    num_stages: int | None,
-) -> _Prepared:
+    described: tuple[tuple[str, Form], ...], has_alpha: bool, activation: str | None, target: str | None, *forced: Any
+) -> tuple[PreparedCall, Form]:
     forms, result = _as_batched_matrices(dict(described))
-    *batch, m, n = forms["out"].shape
-    terms: dict[str, Any] = {
-        "alpha": 2 if scaled else 1,
-        "beta": int("c" in forms),
-        "bias": "bias" in forms,
-        "residual": "residual" in forms,
-    }
-    k, dtype = forms["a"].shape[-1], forms["a"].dtype
-    problem = Gemm(m, n, k, dtype, batch=tuple(batch), activation=activation, out_dtype=result.dtype, **terms)
+    (*batch, m, n), a = forms["out"].shape, forms["a"]
     storage = {name: form.storage for name, form in forms.items()}
-    kernel, _ = choose_kernel(problem, storage, get_target(target or DEFAULT_TARGET), tile)
-    stage = lowered(kernel, pipeline_for(target, num_stages), tuple(storage.items()))
-    return _Prepared(stage._call(forms, {}, IN_PLACE_INPUTS), result)
+    layout = "".join("c" if storage[name].contiguous_axis == len(batch) else "r" for name in ("a", "b", "out"))
+    terms: dict[str, Any] = {"alpha": 2 if has_alpha else 1, "beta": int("c" in forms), "scaled": "scale_a" in forms}
+    terms |= {"bias": "bias" in forms, "residual": "residual" in forms, "activation": activation}
+    problem = Gemm(
+        m, n, a.shape[-1], a.dtype, layout, batch=tuple(batch), out_dtype=result.dtype, deterministic=True, **terms
+    )
+    plan = plan_gemm(problem, get_target(target or DEFAULT_TARGET), Wishes(*forced), storage)
+    return plan._for_forms(forms), result
 
 
 def _as_batched_matrices(forms: dict[str, Form]) -> tuple[dict[str, Form], Form]:
@@ -117,10 +125,12 @@ def _as_batched_matrices(forms: dict[str, Form]) -> tuple[dict[str, Form], Form]
     except ValueError:
         raise ArgumentError(f"{shapes}; their batch axes must be equal, or 1") from None
     shape = (*batch, *rows, *columns)
-    result = forms.get("out", Form.dense(device, a.dtype, shape))
+    result = forms.get("out", Form.dense(device, DType.BF16 if a.dtype in NARROW_DTYPES else a.dtype, shape))
     if tuple(result.shape) != shape:
         raise ArgumentError(f"out is {list(result.shape)}, but {shapes}, so it must be {list(shape)}")
     seen = {name: form.broadcast_to((*batch, *form.shape[-2:]), name) for name, form in (("a", a), ("b", b))}
+    for name, length in (("scale_a", a.shape[-2]), ("scale_b", b.shape[-1])) if "scale_a" in forms else ():
+        seen[name] = _as_vector(name, forms[name], length)
     for name, form in ({**forms, "out": result}).items():
         if name not in seen and form.dtype is not result.dtype:
             raise ArgumentError(f"{name} is {form.dtype}, but must be {result.dtype}, as the output is")
@@ -133,3 +143,10 @@ def _as_batched_matrices(forms: dict[str, Form]) -> tuple[dict[str, Form], Form]
             form = form if rows else form.with_new_axis(len(batch))
             seen[name] = form if columns else form.with_new_axis(len(batch) + 1)
     return seen, result
+
+
+def _as_vector(name: str, form: Form, length: int) -> Form:
+    long_axes = [(size, stride) for size, stride in zip(form.shape, form.strides, strict=True) if size != 1]
+    if form.dtype is not DType.F32 or [size for size, _ in long_axes] not in ([], [length]):
+        raise ArgumentError(f"{name} is {form.dtype}{list(form.shape)}, but must be f32, with 1 or {length} elements")
+    return form._replace(shape=(length,), strides=(long_axes[0][1] if long_axes else 0,))

@@ -23,10 +23,11 @@ from kgraph.api.graphs import compile, plan, simulate
 from kgraph.bench.timing import OURS, Measurement
 from kgraph.dtypes import DType
 from kgraph.errors import ToolError, require
-from kgraph.kernels.gemm import GemmKernel
+from kgraph.kernels.gemm import Matrices
+from kgraph.kernels.products import Product
 
 SIZE, TILE = 512, (128, 128, 64)
-_KERNEL = GemmKernel(DType.F16, DType.F16, TILE)
+_KERNEL = Product(Matrices(DType.F16, DType.F16), TILE)
 _RUNS = 3
 
 

@@ -1,7 +1,7 @@
 """`kgraph gemm`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -10,11 +10,17 @@ def gemm(
     m: Annotated[int, Argument(help="Rows of A and of the result.")],
     n: Annotated[int, Argument(help="Columns of B and of the result.")],
     k: Annotated[int, Argument(help="Columns of A, and rows of B.")],
-    dtype: Annotated[str, Option(help="f16, bf16 or f32.")] = "bf16",
+    dtype: Annotated[str, Option(help="f16, bf16, f32, f8 or bf8.")] = "bf16",
     layout: Annotated[str, Option(help="r (row-major) or c (column-major), for A, B and the result.")] = "rcr",
     batch: Annotated[int, Option(help="How many products.")] = 1,
     tile: Annotated[tuple[int, int, int] | None, Option(help="Force the tile: M N K.")] = None,
     num_stages: Annotated[int | None, Option(help="Force the depth of the copy pipeline.")] = None,
+    split_k: Annotated[int | None, Option(help="Force the number of splits of K.")] = None,
+    identifier: Annotated[
+        str | None, Option("--id", help="Force the whole kernel, as an earlier plan printed it.")
+    ] = None,
+    library: Annotated[Path | None, Option(help="Consult this saved selection library first.")] = None,
+    ranker: Annotated[Path | None, Option(help="Rank with this trained ranker.")] = None,
     target: Annotated[str | None, Option(help="The hardware to plan for.")] = None,
     source: Annotated[Path | None, Option(help="Write the kernel's source to this file.")] = None,
     picture: Annotated[Path | None, Option(help="Draw the lowered graph: .svg, .png, .pdf or .dot.")] = None,
@@ -28,13 +34,17 @@ def gemm(
     from kgraph.files import write_atomically
 
     problem = kg.Gemm(m, n, k, dtype, layout, batch=batch)
-    plan = kg.plan(problem, target, tile=tile, num_stages=num_stages)
+    consulted: dict[str, Any] = {
+        name: path and kg.load(path) for name, path in (("library", library), ("ranker", ranker))
+    }
+    plan = kg.plan(problem, target, tile=tile, num_stages=num_stages, split_k=split_k, id=identifier, **consulted)
+    (product,) = [stage for stage in plan.stages if stage.name == "gemm"]
     if save:
         kg.save(plan, save)
     if picture:
-        plan.stages[0].graph.draw(picture)
+        product.graph.draw(picture)
     if source:
-        write_atomically(source, plan.stages[0].source())
+        write_atomically(source, product.source())
     described = {"m": m, "n": n, "k": k, "batch": batch, "dtype": problem.dtype, "layout": problem.layout}
     heading = f"GEMM {f'{batch} x ' * (batch != 1)}{m} x {n} x {k}, {problem.dtype}, layout {problem.layout}"
     report(described, heading, plan, try_gemm(problem, plan) if run else None, as_json)

@@ -13,11 +13,10 @@ import ml_dtypes
 import numpy as np
 import typer
 
-from kgraph.analysis.binding import Sizes
 from kgraph.dtypes import as_dtype
 from kgraph.errors import LimitError, ToolError
 from kgraph.planning import fmha
-from kgraph.planning.gemm import Gemm, fixed_sizes
+from kgraph.planning.gemm import Gemm
 from kgraph.planning.plan import Plan
 from kgraph.runtime import driver
 from kgraph.runtime.buffers import DeviceArray, median_seconds
@@ -47,7 +46,7 @@ class Trial:
         )
 
 
-def _gpu_for(plan: Plan, sizes: Sizes, elements: int, dtype: np.dtype[Any]) -> driver.Device | None:
+def _gpu_for(plan: Plan, elements: int, dtype: np.dtype[Any]) -> driver.Device | None:
     """The GPU, if there is one of the plan's target. Refuses a run that fits neither it nor the simulator."""
     try:
         gpu = driver.device(0)
@@ -56,7 +55,7 @@ def _gpu_for(plan: Plan, sizes: Sizes, elements: int, dtype: np.dtype[Any]) -> d
     try:
         if gpu is None or gpu.target != DEFAULT_TARGET:
             for stage in plan.stages:
-                check_affordable(stage.graph, sizes)
+                check_affordable(stage.graph, plan._interface.sizes)
             return None
         if elements * dtype.itemsize > gpu.memory_bytes:
             raise LimitError(f"the arrays do not fit in the memory of {gpu.name}")
@@ -106,8 +105,9 @@ def try_gemm(problem: Gemm, plan: Plan) -> Trial:
     (m, n, k), dtype = (problem.m, problem.n, problem.k), as_dtype(problem.dtype).numpy
     sides = zip(((m, k), (k, n), (m, n)), problem.layout, strict=True)
     shapes = [(*problem.batch_shape, *shape[:: 1 if order == "r" else -1]) for shape, order in sides]
-    gpu = _gpu_for(plan, fixed_sizes(problem), sum(map(math.prod, shapes)), dtype)
-    stored = zip(_random(shapes, dtype), problem.layout, strict=True)
+    gpu = _gpu_for(plan, sum(map(math.prod, shapes)), dtype)
+    arrays = [*_random(shapes[:2], dtype), np.empty(shapes[2], as_dtype(problem.out_dtype).numpy)]
+    stored = zip(arrays, problem.layout, strict=True)
     a, b, out = (array if order == "r" else array.swapaxes(-1, -2) for array, order in stored)
 
     def reference(rows: np.ndarray) -> np.ndarray:
@@ -120,7 +120,7 @@ def try_attention(problem: fmha.Problem, plan: Plan) -> Trial:
     p, dtype = problem, as_dtype(problem.data_type).numpy
     queries, keys = (p.batch, p.nhead_q, p.seqlen_q), (p.batch, p.nhead_k, p.seqlen_k)
     shapes = [(*queries, p.hdim_q), (*keys, p.hdim_q), (*keys, p.hdim_v), (*queries, p.hdim_v)]
-    gpu = _gpu_for(plan, plan._interface.sizes, sum(map(math.prod, shapes)), dtype)
+    gpu = _gpu_for(plan, sum(map(math.prod, shapes)), dtype)
     q, k, v, out = _random(shapes, dtype)
 
     def reference(rows: np.ndarray) -> np.ndarray:

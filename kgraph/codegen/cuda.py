@@ -28,9 +28,11 @@ class CudaKernel(Walk):
         self._generated: dict[str, str] = {}  # wrappers whose text depends on an instruction's shape
         self._team = (0, graph.kernel.threads)  # the hardware barrier in use, and its thread count
         self.entry = self.source.identifier(f"{graph.kernel.name.removesuffix('_kernel')}_kernel")
-        head = f'extern "C" __global__ void __launch_bounds__({graph.kernel.threads}, 1) {self.entry}('
+        head = f'extern "C" __global__ void __launch_bounds__({graph.kernel.threads}, {graph.kernel.resident}) {self.entry}('
         with self.source.block(head, *self._signature(), ")"):
             self._prologue()
+            if target_of(graph).starts_launches_early:
+                self.source.line("follow_earlier_kernel();")
             self.declare(graph.root)
             self.section(graph.root)
         body = "\n".join([*self._generated.values(), *self.source.blocks[0].lines])
@@ -127,7 +129,7 @@ class CudaKernel(Walk):
                 if first:
                     self.source.line(f"const int {self.source.bind(WAVE, f'{role.name}_wave')} = {wave} - {first};")
                 if role.registers:
-                    grows = role.registers * threads > target_of(self.graph).registers
+                    grows = role.registers * threads * self.graph.kernel.resident > target_of(self.graph).registers
                     self.source.line(f"{'take' if grows else 'give_up'}_registers<{role.registers}>();")
                 self._team = (number + 1, role.threads)
                 self.section(tag)

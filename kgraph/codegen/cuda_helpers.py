@@ -130,6 +130,12 @@ DEVICE void matrix_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: 
 DEVICE void keep_order() {
   asm volatile("{ .reg .pred p; .reg .u32 now; AGAIN: mov.u32 now, %clock; setp.eq.u32 p, now, 0; @p bra.uni AGAIN; }");
 }""",
+    "follow_earlier_kernel": """
+// A kernel may be started early. No load may be lifted above this wait, not even one of a read-only tensor.
+DEVICE void follow_earlier_kernel() {
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+  keep_order();
+}""",
     "atomic_add": """
 DEVICE void atomic_add(float* to, float x) { asm volatile("red.global.add.f32 [%0], %1;" :: "l"(to), "f"(x)); }
 DEVICE void atomic_add(int* to, int x) { asm volatile("red.global.add.s32 [%0], %1;" :: "l"(to), "r"(x)); }""",
@@ -192,10 +198,11 @@ def wgmma(instruction: MatrixInstruction, lhs_in_registers: bool) -> tuple[str, 
     count = instruction.accumulator.registers
     lhs = [f'"r"(a[{number}])' for number in range(instruction.lhs.registers // 2)] if lhs_in_registers else ['"l"(a)']
     flags = ["TRANSPOSE_B"] if lhs_in_registers else ["TRANSPOSE_A", "TRANSPOSE_B"]
-    inputs = ['"r"(accumulate)', *lhs, '"l"(b)', *(f'"n"({flag})' for flag in flags)]
+    operands = {"f8": "e4m3", "bf8": "e5m2"}.get(instruction.dtype, instruction.dtype)
+    inputs = ['"r"(accumulate)', *lhs, '"l"(b)', *(f'"n"({flag})' for flag in flags if instruction.transposes)]
     accumulate, *slots = (f"%{count + number}" for number in range(len(inputs)))
     a = f"{{{', '.join(slots[: len(lhs)])}}}" if lhs_in_registers else slots[0]
-    shape = f"m{instruction.m}n{instruction.n}k{instruction.k}.f32.{instruction.dtype}.{instruction.dtype}"
+    shape = f"m{instruction.m}n{instruction.n}k{instruction.k}.f32.{operands}.{operands}"
     template, lhs_type = ", ".join(f"int {flag}" for flag in flags), "const u32*" if lhs_in_registers else "u64"
     totals = _wrapped([f"%{number}" for number in range(count)], quote='"')
     outputs = _wrapped([f'"+f"(d[{number}])' for number in range(count)])
@@ -203,7 +210,7 @@ def wgmma(instruction: MatrixInstruction, lhs_in_registers: bool) -> tuple[str, 
 DEVICE void {name}(float* d, int accumulate, {lhs_type} a, u64 b) {{
   asm volatile("{{ .reg .pred p; setp.ne.b32 p, {accumulate}, 0; wgmma.mma_async.sync.aligned.{shape} {{"
       {totals}
-      "}}, {a}, {slots[len(lhs)]}, p, 1, 1, {", ".join(slots[len(lhs) + 1 :])}; }}"
+      "}}, {a}, {slots[len(lhs)]}, {", ".join(["p", "1", "1", *slots[len(lhs) + 1 :]])}; }}"
     : {outputs}
     : {", ".join(inputs)});
 }}

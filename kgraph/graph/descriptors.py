@@ -36,7 +36,7 @@ class TensorMap:
 
 @dataclass(frozen=True)
 class MatrixDescriptor:
-    """A 16-bit operand of one matrix instruction, in shared memory. Offsets are in bytes."""
+    """An operand of one matrix instruction, in shared memory. Offsets are in bytes."""
 
     start: Expr  # from the start of the buffer
     leading_offset: int
@@ -48,11 +48,11 @@ class MatrixDescriptor:
         if self.swizzle not in SWIZZLE_SPANS:
             raise GraphError(f"a descriptor's swizzle is one of {SWIZZLE_SPANS}, not {self.swizzle}")
 
-    def addresses(self, start: int, outer: Any, k: Any) -> Any:
-        """The byte addresses of the elements at M or N position `outer` and K position `k`."""
+    def addresses(self, start: int, item: int, outer: Any, k: Any) -> Any:
+        """The byte addresses of the elements at M or N position `outer` and K position `k`, of `item` bytes."""
         if self.transposed:
-            panel, within = divmod(outer * 2, self.swizzle)
+            panel, within = divmod(outer * item, self.swizzle)
             offset = panel * self.leading_offset + within + k // 8 * self.stride_offset + k % 8 * self.swizzle
         else:
-            offset = outer // 8 * self.stride_offset + outer % 8 * self.swizzle + k * 2
+            offset = outer // 8 * self.stride_offset + outer % 8 * self.swizzle + k * item
         return swizzled(start + offset, self.swizzle)

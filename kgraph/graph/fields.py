@@ -48,6 +48,7 @@ def _operation_faults(graph: KernelGraph, tag: int, payload: Any) -> Iterator[st
     for name, least in (
         ("threads", 1),
         ("wave_size", 1),
+        ("resident", 1),
         ("width", 1),
         ("stride", 1),
         ("pending", 0),

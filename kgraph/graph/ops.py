@@ -131,6 +131,7 @@ class Kernel(Operation):
     level: Level | None = None
     target: str | None = None
     wave_size: int = 32
+    resident: int = 1  # workgroups that must fit a multiprocessor together
 
     def __post_init__(self) -> None:
         level = Level(self.level or (Level.THREAD if self.threads else Level.TILE))

@@ -28,6 +28,7 @@ _SETTINGS: dict[str, Any] = {
     "sizes": Mapping[str, Any],
     "may_alias": Sequence[str],
     "broadcast": Sequence[str],
+    "id": str | None,
     "reasons": Sequence[str],
     "defaults": Mapping[str, float],
 }
@@ -37,7 +38,7 @@ _STAGE_KEYS = ("launch", "notes", "pipeline", "graph")
 def encode_plan(plan: Plan) -> dict[str, Any]:
     if not plan.is_valid:
         raise FormatError("the plan has no kernel; its explain() says why")
-    settings = plan._interface._asdict() | {"reasons": plan._reasons, "defaults": plan._defaults}
+    settings = plan._interface._asdict() | {"id": plan.id, "reasons": plan._reasons, "defaults": plan._defaults}
     control, steps = plan.graph.control, list[dict[str, Any]]()
     for op in control.walk(plan.graph.root):
         if isinstance(control[op], ops.Fill):

@@ -7,6 +7,11 @@ import math
 from kgraph import lang
 from kgraph.graph.dims import Choice
 
+# GELU is relu(x) - |x| Q(|x|), where Q is the normal distribution's tail. This minimax polynomial for log2(Q), highest
+# power first, gives it to within 1e-7, as erf does in f32, for half the work.
+_LOG2_TAIL = (2.90410704e-05, -0.000732308716, 0.00795372988, -0.0532050085, -0.458934912, -1.15114491, -0.9999991)
+_FARTHEST = 6.0
+
 
 class Activation(Choice):
     RELU = "relu"
@@ -21,6 +26,10 @@ class Activation(Choice):
             case Activation.SILU:
                 return x / (1 + lang.exp(-x))
             case Activation.GELU:
-                return 0.5 * x * (1 + lang.erf(x * math.sqrt(0.5)))
+                distance = lang.minimum(abs(x), _FARTHEST)
+                exponent = distance * _LOG2_TAIL[0]
+                for coefficient in _LOG2_TAIL[1:-1]:
+                    exponent = (exponent + coefficient) * distance
+                return Activation.RELU(x) - distance * lang.exp2(exponent + _LOG2_TAIL[-1])
             case Activation.GELU_TANH:  # (1 + tanh(u)) / 2 is the sigmoid of 2u
                 return x / (1 + lang.exp(-2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))

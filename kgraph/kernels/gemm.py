@@ -1,63 +1,101 @@
-"""GEMM, as a tile program."""
+"""GEMM: matrices as the operands of a product, and the copy that packs one."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from kgraph import lang
 from kgraph.dtypes import DType
-from kgraph.graph.kernel import KernelGraph
+from kgraph.graph.sizes import Size, size_symbol, tile_count
 from kgraph.kernels.activations import Activation
+from kgraph.kernels.products import Declarations, Tensors, TileProgram
+from kgraph.lang.program import Declaration
+
+M, N, K = map(size_symbol, "MNK")
+_LINE_BYTES = 128
 
 
 @dataclass(frozen=True)
-class GemmKernel:
-    """out = activation(alpha * a @ b + beta * c + bias) + residual, with only the terms named in `extras`.
-
-    Calling it builds its graph.
-    """
+class Matrices:
+    """out = activation(alpha * scale_a * (a @ b) * scale_b + beta * c + bias) + residual, with only the `extras`."""
 
     dtype: DType
     out_dtype: DType
-    tile: tuple[int, int, int]
     batch_axes: int = 0
-    extras: frozenset[str] = frozenset()  # of alpha, c (with beta), bias and residual
+    extras: frozenset[str] = frozenset()  # of alpha, scales, c (with beta), bias and residual
     activation: Activation | None = None
+    packed: frozenset[str] = frozenset()  # of a and b: those that are read from a `Pack`
+    name = "gemm"
 
-    def __call__(self) -> KernelGraph:
-        tile_m, tile_n, tile_k = self.tile
+    def sizes(self) -> tuple[tuple[Size, ...], Size, Size, Size]:
+        return tuple(size_symbol(f"B{axis}") for axis in range(self.batch_axes)), M, N, K
 
-        @lang.kernel(**self._declarations())
-        def gemm(a: lang.Tensor, b: lang.Tensor, out: lang.Tensor, **extras: Any) -> None:
-            batch = [lang.grid(size) for size in out.shape[:-2]]
-            i, j = lang.grid(out.shape[-2], tile=tile_m), lang.grid(out.shape[-1], tile=tile_n)
-            total = lang.zeros(i, j)
-            for k in lang.loop(a.shape[-1], tile=tile_k):
-                total += a[*batch, i, k] @ b[*batch, k, j]
-            out[*batch, i, j] = self._epilogue(total, (*batch, i, j), **extras)
+    def operand(self, name: str, kind: type[Declaration], packed: bool) -> Declarations:
+        """A packed operand has a line along K for each of its rows or columns, filled out with zeros."""
+        batch, line = self.sizes()[0], _LINE_BYTES // self.dtype.bytes
+        if packed:
+            return {f"{name}_packed": kind((*batch, M if name == "a" else N, tile_count(K, line) * line), self.dtype)}
+        return {name: kind((*batch, M, K) if name == "a" else (*batch, K, N), self.dtype)}
 
-        return gemm
+    def factors(self) -> Declarations:
+        return self.operand("a", lang.In, "a" in self.packed) | self.operand("b", lang.In, "b" in self.packed)
 
-    def _epilogue(self, y: lang.Value, place: tuple[Any, ...], **extras: Any) -> lang.Value:
-        if "alpha" in extras:
-            y = y * extras["alpha"]
-        if "c" in extras:
-            y = y + extras["beta"] * extras["c"][place]
-        if "bias" in extras:
-            y = y + extras["bias"][place[-1]]
+    def results(self, kind: type[Declaration]) -> Declarations:
+        shape = (*self.sizes()[0], M, N)
+        optional: dict[str, Declarations] = {
+            "scales": {"scale_a": lang.In((M,)), "scale_b": lang.In((N,))},
+            "c": {"c": lang.In(shape, self.out_dtype)},
+            "bias": {"bias": lang.In((N,), self.out_dtype)},
+            "residual": {"residual": lang.In(shape, self.out_dtype)},
+        }
+        tensors = {name: x for extra, group in optional.items() if extra in self.extras for name, x in group.items()}
+        scalars = {name: lang.Scalar() for name, extra in (("alpha", "alpha"), ("beta", "c")) if extra in self.extras}
+        return {**tensors, "out": kind(shape, self.out_dtype), **scalars}
+
+    def steps(self, batch: Sequence[Any], tile: int) -> Size:
+        return tile_count(K, tile)
+
+    def left(self, t: Tensors, batch: Sequence[Any], i: lang.Span, k: lang.Span) -> lang.Value:
+        return t["a_packed" if "a" in self.packed else "a"][*batch, i, k]
+
+    def right(self, t: Tensors, batch: Sequence[Any], k: lang.Span, j: lang.Span) -> lang.Value:
+        return t["b_packed"][*batch, j, k] if "b" in self.packed else t["b"][*batch, k, j]
+
+    def finish(self, t: Tensors, batch: Sequence[Any], i: lang.Span, j: lang.Span, total: lang.Value) -> None:
+        y, residual = total, t["residual"][*batch, i, j] if "residual" in t else None  # early, to hide its latency
+        if "scale_a" in t:
+            y = y * t["scale_a"][i] * t["scale_b"][j]
+        if "alpha" in t:
+            y = y * t["alpha"]
+        if "c" in t:
+            y = y + t["beta"] * t["c"][*batch, i, j]
+        if "bias" in t:
+            y = y + t["bias"][j]
         if self.activation:
             y = self.activation(y)
-        return y + extras["residual"][place] if "residual" in extras else y
+        t["out"][*batch, i, j] = y if residual is None else y + residual
 
-    def _declarations(self) -> dict[str, Any]:
-        batch = " ".join(f"B{axis}" for axis in range(self.batch_axes))
-        like_out = lang.In(f"{batch} M N", self.out_dtype)
-        optional = {"c": like_out, "bias": lang.In("N", self.out_dtype), "residual": like_out}
-        return {
-            "a": lang.In(f"{batch} M K", self.dtype),
-            "b": lang.In(f"{batch} K N", self.dtype),
-            **{name: declaration for name, declaration in optional.items() if name in self.extras},
-            "out": lang.Out(f"{batch} M N", self.out_dtype),
-            **{name: lang.Scalar() for name, term in (("alpha", "alpha"), ("beta", "c")) if term in self.extras},
-        }
+
+@dataclass(frozen=True)
+class Pack(TileProgram):
+    """Copies operands, from any strides, to where the copy engine and the matrix units can take them."""
+
+    matrices: Matrices
+    operand: str
+    tile: tuple[int, int]  # lines, and elements along K
+
+    def declarations(self) -> Declarations:
+        return self.matrices.operand(self.operand, lang.In, False) | self.matrices.operand(self.operand, lang.Out, True)
+
+    @property
+    def name(self) -> str:
+        return f"pack_{self.operand}"
+
+    def body(self, t: Tensors) -> None:
+        source, packed = t[self.operand], t[f"{self.operand}_packed"]
+        batch = [lang.grid(size) for size in packed.shape[:-2]]
+        line, k = (lang.grid(size, tile=side) for size, side in zip(packed.shape[-2:], self.tile, strict=True))
+        place = (line, k) if self.operand == "a" else (k.along(1), line.along(0))
+        packed[*batch, line, k] = source[*batch, *place]

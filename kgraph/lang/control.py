@@ -25,6 +25,15 @@ class Span:
 
     def __init__(self, start: Any, size: int) -> None:
         self.start, self.size = _scalar_index(start, "the start of a span"), checked_tile(size)
+        self.axis: int | None = None
+
+    def along(self, axis: int) -> Span:
+        """The same indices, pinned to a tile's rows (0) or columns (1), wherever they stand in a subscript."""
+        if axis not in (0, 1):
+            raise BuildError(f"a span lies along the axis 0 or 1, not {axis!r}")
+        pinned = Span(self.start, self.size)
+        pinned.axis = axis
+        return pinned
 
     @property
     def rows(self) -> Value:

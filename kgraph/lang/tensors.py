@@ -90,7 +90,11 @@ class Tensor:
         free = [axis for axis in (0, 1) if not gathered or gathered[axis] == 1]
         if len(spans) > len(free):
             raise BuildError(f"a tile has two axes, which is too few for these indices of {self._parameter.name}")
-        span_axes = free[len(free) - len(spans) :]
+        unpinned = [axis for axis in free if axis not in {span.axis for span in spans}]
+        unpinned = unpinned[len(unpinned) - sum(span.axis is None for span in spans) :]
+        span_axes = [unpinned.pop(0) if span.axis is None else span.axis for span in spans]
+        if len(set(span_axes).intersection(free)) < len(spans):
+            raise BuildError(f"two indices of {self._parameter.name} lie along the same axis of the tile")
         lengths = dict(zip(span_axes, (span.size for span in spans), strict=True))
         shape = tuple(lengths.get(axis, (gathered or (1, 1))[axis]) for axis in (0, 1)) if spans else gathered
         chain = _Chain(storing, shape)

@@ -6,7 +6,7 @@ from kgraph.passes.base import kernel_pass
 from kgraph.passes.buffers import pad_shared, reuse_buffers, swizzle_shared
 from kgraph.passes.channels import pipeline_copies
 from kgraph.passes.checking import RewriteError
-from kgraph.passes.copies import select_bulk_copies, stage_stores
+from kgraph.passes.copies import coalesce_stores, select_bulk_copies, stage_stores
 from kgraph.passes.epilogue import fuse_epilogue
 from kgraph.passes.layouts import assign_layouts, widen_thread_tiles
 from kgraph.passes.loops import fuse_loops, interchange_loops, peel_loop, split_loop, unroll_loop
@@ -32,6 +32,7 @@ __all__ = [
     "Step",
     "allocate_shared",
     "assign_layouts",
+    "coalesce_stores",
     "default_pipeline",
     "distribute_workgroups",
     "drop_implied_edges",
@@ -88,6 +89,7 @@ def default_pipeline(target: str = DEFAULT_TARGET) -> Pipeline:
             Step(persist, {"only_with_copies": True}),
             Step(fuse_epilogue),
             Step(stage_stores),
+            Step(coalesce_stores),
             Step(load_fragments, optimising=False),
             Step(widen_thread_tiles),
             Step(assign_layouts, optimising=False),

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 
 from kgraph.analysis.dataflow import Dataflow
+from kgraph.analysis.occupancy import shared_budget
 from kgraph.analysis.shared import check_shared_limit, shared_bytes, shared_memory
 from kgraph.dtypes import DType
 from kgraph.errors import NotApplicable
@@ -21,7 +22,6 @@ from kgraph.transforms.arrangements import add_slots
 from kgraph.transforms.editing import add_op, detach, insert_after, insert_before, prepend, update_op
 
 _MOST_USEFUL_STAGES = 6
-_SPARE_BYTES = 1024  # for barriers and alignment
 
 
 @tile_level_pass
@@ -48,7 +48,7 @@ def pipeline_copies(graph: KernelGraph, stages: int | None = None) -> None:
 
 
 def free_shared_bytes(graph: KernelGraph) -> int:
-    return target_of(graph).shared_bytes - _SPARE_BYTES - shared_memory(graph).total
+    return shared_budget(target_of(graph), graph.kernel.resident) - shared_memory(graph).total
 
 
 def buffer_bytes(graph: KernelGraph, copies: list[int]) -> int:

@@ -13,7 +13,7 @@ from kgraph.analysis.shared import byte_addresses
 from kgraph.dtypes import DType
 from kgraph.errors import NotApplicable
 from kgraph.graph import dims, edges, ops
-from kgraph.graph.descriptors import SWIZZLE_SPANS, TensorMap, swizzled
+from kgraph.graph.descriptors import CHUNK, SWIZZLE_SPANS, TensorMap, swizzled
 from kgraph.graph.expr import TRUE, ZERO, Expr, ref
 from kgraph.graph.indexing import Indexer, positions
 from kgraph.graph.kernel import KernelGraph
@@ -23,7 +23,16 @@ from kgraph.passes.channels import buffer_bytes, free_shared_bytes, innermost_co
 from kgraph.targets import target_of
 from kgraph.transforms import remove_op
 from kgraph.transforms.arrangements import add_buffer, add_slots, swizzle_buffer
-from kgraph.transforms.editing import add_op, append, prepend, replace_op, update_dimension, update_op, wrap
+from kgraph.transforms.editing import (
+    add_op,
+    append,
+    insert_before,
+    prepend,
+    replace_op,
+    update_dimension,
+    update_op,
+    wrap,
+)
 from kgraph.transforms.loops import unrolled_loop
 
 _BOX_ALIGNMENT = 128
@@ -170,7 +179,8 @@ def _stage_store(flow: Dataflow, store: int, room: int) -> int:
     along = indexer.contiguous_axis(user)
     if along is None or min(shape) == 1:
         raise NotApplicable(f"the tile of {parameter.name} has no contiguous rows")
-    slots = 2 if getattr(graph.control[flow.parent[store]], "unroll", False) else 1
+    in_parts = getattr(graph.control[flow.parent[store]], "unroll", False)
+    slots = 2 if in_parts and graph.kernel.resident == 1 else 1  # another workgroup hides the wait as well
     if (size := slots * math.prod(shape) * parameter.dtype.bytes) > room:
         raise NotApplicable(f"shared memory has no room for a tile of {parameter.name}")
     buffer = add_buffer(graph, f"{parameter.name}_shared", shape, parameter.dtype, along)
@@ -187,6 +197,40 @@ def _stage_store(flow: Dataflow, store: int, room: int) -> int:
     sequence.append(add_op(graph, ops.StoreTileFromLDS(atomic=graph.control[store].atomic), lds=buffer, user=user))
     replace_op(graph, store, [*sequence, add_op(graph, ops.Commit(ops.Queue.STORE))])
     return size
+
+
+@tile_level_pass
+def coalesce_stores(graph: KernelGraph) -> None:
+    """Send a matrix unit's results through shared memory, where their rows are not aligned for the copy engine.
+
+    store c   becomes   buffer = c; rows = buffer; store rows, with neighbouring lanes side by side
+    """
+    if not any(graph.control[op].instruction for op in graph.control.find(ops.TensorContraction)):
+        raise NotApplicable("no result comes from a matrix unit")
+    if graph.coordinates.find(edges.Layout):
+        raise NotApplicable("the tiles already have layouts")
+    flow, indexer, found = Dataflow(graph), Indexer(graph), False
+    room = free_shared_bytes(graph) - buffer_bytes(graph, innermost_copies(flow))
+    for store in flow.find(ops.StoreTiled):
+        user, tile = (graph.mapper.need(store, role) for role in (dims.User, dims.MacroTile))
+        parameter, shape, along = graph.parameter_of(user), graph.shape(tile), indexer.contiguous_axis(user)
+        aligned = min(parameter.storage.alignment, parameter.storage.run * parameter.dtype.bytes) >= CHUNK
+        size, source = math.prod(shape) * parameter.dtype.bytes, flow.definition(tile)
+        passed_through = source and isinstance(graph.control[source], ops.LoadLDSTile)
+        if aligned or along is None or min(shape) < 16 or size > room or passed_through:
+            continue
+        buffer = add_buffer(graph, f"{parameter.name}_shared", shape, graph.coordinates[tile].dtype, along)
+        swizzle_buffer(graph, buffer, along)
+        rows = graph.coordinates.add(graph.coordinates[tile])
+        through = [
+            add_op(graph, ops.StoreLDSTile(), tile=tile, lds=buffer),
+            add_op(graph, ops.LoadLDSTile(), lds=buffer, tile=rows),
+        ]
+        insert_before(graph, store, through)
+        graph.mapper.connect(store, rows, dims.MacroTile)
+        room, found = room - size, True
+    if not found:
+        raise NotApplicable("no result has rows that are not aligned, or shared memory has no room for it")
 
 
 def lower_copy(graph: KernelGraph, copy: int) -> None:

@@ -13,6 +13,7 @@ from kgraph.graph.effects import chain, own_tile
 from kgraph.graph.expr import ZERO, Expr, ref
 from kgraph.graph.indexing import Indexer
 from kgraph.graph.kernel import KernelGraph
+from kgraph.graph.parameters import WIDEST_ACCESS
 from kgraph.passes.base import check_count, compute_threads, tile_level_pass, workitem
 from kgraph.passes.staging import THREADS_ACROSS
 from kgraph.passes.workgroups import default_threads
@@ -25,14 +26,18 @@ from kgraph.transforms.editing import add_op, insert_after, insert_before, updat
 _OUTERMOST = 1 << 30  # a register stride above all others
 
 
-def _global_accesses(graph: KernelGraph) -> dict[int, int]:
-    """Each tile that is loaded from or stored to a tensor, with the axis along which that is contiguous."""
-    indexer, axes = Indexer(graph), dict[int, int]()
+def _global_accesses(graph: KernelGraph) -> dict[int, tuple[int, int]]:
+    """Each tile that is loaded from or stored to a tensor: its contiguous axis, and the elements of an aligned run."""
+    indexer, found = Indexer(graph), dict[int, tuple[int, int]]()
     for op in graph.control.find((ops.LoadTiled, ops.StoreTiled)):
-        axis = indexer.contiguous_axis(graph.mapper.need(op, dims.User))
-        if axis is not None or not graph.kernel.target:  # until it is specialised, a tensor is taken to be row-major
-            axes.setdefault(graph.mapper.need(op, dims.MacroTile), 1 if axis is None else axis)
-    return axes
+        user, tile = (graph.mapper.need(op, role) for role in (dims.User, dims.MacroTile))
+        axis, parameter = indexer.contiguous_axis(user), graph.parameter_of(user)
+        if not graph.kernel.target:  # until it is specialised, a tensor is taken to be row-major and aligned
+            found.setdefault(tile, (1 if axis is None else axis, WIDEST_ACCESS))
+        elif axis is not None:
+            aligned = max(1, parameter.storage.alignment // parameter.dtype.bytes)
+            found.setdefault(tile, (axis, min(aligned, parameter.storage.run)))
+    return found
 
 
 @tile_level_pass
@@ -48,11 +53,11 @@ def widen_thread_tiles(graph: KernelGraph, max_width: int = 4) -> None:
     if not accesses:
         raise NotApplicable("no thread loads or stores along a contiguous axis")
     threads = compute_threads(graph) if graph.kernel.threads else default_threads(graph)
-    for tile, axis in accesses.items():
+    for tile, (axis, aligned) in accesses.items():
         payload = graph.coordinates[tile]
         length, pack = payload.sizes[axis], 4 // payload.dtype.bytes
         dwords = _power_of_two(max(1, math.prod(payload.sizes) // (threads * pack)))
-        run = math.gcd(length, widen_thread_tile(dwords, pack, max_width, length, 1, False)[1])
+        run = math.gcd(length, aligned, widen_thread_tile(dwords, pack, max_width, length, 1, False)[1])
         update_dimension(graph, tile, sub_tile_sizes=(1, run) if axis else (run, 1))
 
 
@@ -115,7 +120,7 @@ class _Layouts:
         tiles = [tile for tile in graph.coordinates.find(dims.MacroTile) if self.flow.writers[tile]]
         for tile in sorted(tiles, key=lambda tile: (-math.prod(graph.shape(tile)), tile not in accesses)):
             if tile not in self.maps:
-                self.maps[tile] = self._coalesced(tile, accesses.get(tile, 1))
+                self.maps[tile] = self._coalesced(tile, accesses.get(tile, (1,))[0])
                 self._propagate()
 
     def _accumulator(self, product: int) -> LaneMap:

@@ -66,6 +66,8 @@ def _instruction_for(indexer: Indexer, product: int) -> MatrixInstruction:
     for side, role in enumerate(SIDES):
         if is_buffer(graph, graph.mapper.need(product, role)):
             _descriptor(indexer, product, side, instruction)
+        elif instruction.lhs_in_registers is None:
+            raise NotApplicable(f"{instruction.name} cannot take its left operand from registers")
     return instruction
 
 
@@ -81,17 +83,22 @@ def _descriptor(indexer: Indexer, product: int, side: int, instruction: MatrixIn
     table = table if _outer_is_rows(graph, product, side) else table.T
     outer, depth = (instruction.m, instruction.n)[side], instruction.k
     corners = list(itertools.product(range(0, table.shape[0], outer), range(0, table.shape[1], depth)))
-    for span, transposed in itertools.product(SWIZZLE_SPANS, (False, True)):
+    for span, transposed in itertools.product(SWIZZLE_SPANS, (False, True)[: 1 + instruction.transposes]):
         panel = span // instruction.dtype.bytes
         leading = int(table[panel, 0]) if transposed and panel < outer else CHUNK
         candidate = MatrixDescriptor(ZERO, leading, 8 * span, span, transposed)
         block = np.ogrid[:outer, :depth]
         if graph.coordinates[buffer].alignment >= 8 * span and all(
-            np.array_equal(candidate.addresses(table[o, k], *block), table[o : o + outer, k : k + depth])
+            np.array_equal(
+                candidate.addresses(table[o, k], instruction.dtype.bytes, *block), table[o : o + outer, k : k + depth]
+            )
             for o, k in corners
         ):
             return candidate
-    raise NotApplicable(f"no descriptor gives the layout of {graph.coordinates.describe(buffer)}; it must be swizzled")
+    raise NotApplicable(
+        f"no descriptor gives the layout of {graph.coordinates.describe(buffer)}; it must be swizzled"
+        + ", and contiguous along K" * (not instruction.transposes)
+    )
 
 
 def lower_product(graph: KernelGraph, product: int) -> None:

@@ -73,6 +73,12 @@ class History(Sequence[KernelGraph]):
             raise PassError(f"{key} {why}")
         return self._graphs[self.names.index(key)]
 
+    def copy(self) -> History:
+        twin = History(self._graphs[0])
+        twin._graphs, twin._steps = [graph.copy() for graph in self._graphs], list(self._steps)
+        twin.names, twin.skipped = list(self.names), dict(self.skipped)
+        return twin
+
     def __repr__(self) -> str:
         return f"<History: {', '.join(self.names)}>"
 

@@ -61,7 +61,7 @@ def specialize_warps(graph: KernelGraph, producer_registers: int = 40) -> None:
     program = [op for op in graph.control.section(graph.root) if op not in setup]
     producer = [producer_copy(op) for op in program if op in needed]
     consumer = [detach(graph, op) for op in program if op not in fills]
-    at_launch = target.registers // (threads + group) // _REGISTER_STEP * _REGISTER_STEP
+    at_launch = target.registers // graph.kernel.resident // (threads + group) // _REGISTER_STEP * _REGISTER_STEP
     share = (at_launch * (threads + group) - producer_registers * group) // threads // _REGISTER_STEP * _REGISTER_STEP
     trade = share <= target.registers_per_thread
     roles = [

@@ -69,7 +69,10 @@ def _check_registers(flow: Dataflow, indexer: Indexer) -> None:
     tiles = [tile for tile in graph.coordinates.find(dims.MacroTile) if flow.writers[tile]]
     words = {t: words_of(indexer, t) for t in tiles}
     roles = [graph.control[role].registers or 0 for role in flow.find(ops.Role)]
-    limit = min(target.registers_per_thread, max([target.registers // (graph.kernel.threads or 1), *roles]))
+    limit = min(
+        target.registers_per_thread,
+        max([target.registers // graph.kernel.resident // (graph.kernel.threads or 1), *roles]),
+    )
     sums = [op for op in flow.find(ops.TensorContraction) if graph.control[op].accumulate is not FALSE]
     totals = [(flow.parent[op], graph.mapper.need(op, "dest")) for op in sums]
     together = [{tile for parent, tile in totals if parent == block} for block, _ in totals] + [{t} for t in tiles]

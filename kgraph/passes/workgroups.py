@@ -20,11 +20,14 @@ _GROUP = 128  # threads; every default is a multiple of it
 
 
 @tile_level_pass
-def distribute_workgroups(graph: KernelGraph, threads: int | None = None) -> None:
+def distribute_workgroups(graph: KernelGraph, threads: int | None = None, resident: int = 1) -> None:
     """Number the grid's tiles along one hardware axis, and choose how many threads a workgroup has.
 
     Grid i, Grid j   becomes   (i, j) -Flatten-> Workgroup
+
+    Later passes leave registers and shared memory for `resident` workgroups on each multiprocessor.
     """
+    check_count("resident", resident, 8)
     if graph.mapper.get(graph.root, dims.Workitem):
         raise NotApplicable("the kernel already has its workgroups and threads")
     target, coordinates = target_of(graph), graph.coordinates
@@ -39,17 +42,20 @@ def distribute_workgroups(graph: KernelGraph, threads: int | None = None) -> Non
         graph.mapper.purge_op(graph.root)
         graph.mapper.connect(graph.root, workgroup, dims.Workgroup)
     graph.mapper.connect(graph.root, coordinates.add(dims.Workitem(size=threads)), dims.Workitem)
-    graph.update_kernel(threads=threads)
+    graph.update_kernel(threads=threads, resident=resident)
 
 
 def default_threads(graph: KernelGraph) -> int:
     """A group of threads for each 64 rows of the first product; other kernels go by their tiles."""
     products = [graph.shape(graph.mapper.need(op, "dest")) for op in graph.control.find(ops.TensorContraction)]
     if products:
-        rows = products[0][0]
-        return _GROUP * (2 if rows % 128 == 0 else 3 if rows == 192 else 1)
+        return threads_for(products[0][0])
     largest = max((math.prod(graph.shape(tile)) for tile in graph.coordinates.find(dims.MacroTile)), default=1)
     return _GROUP * min(8, 1 << (largest // 8192).bit_length())
+
+
+def threads_for(rows: int) -> int:
+    return _GROUP * (2 if rows % 128 == 0 else 3 if rows == 192 else 1)
 
 
 def _tile_numbering(graph: KernelGraph) -> int:
@@ -131,19 +137,18 @@ def remap_workgroups(
 
 
 @tile_level_pass
-def persist(graph: KernelGraph, per_multiprocessor: int = 1, only_with_copies: bool = False) -> None:
+def persist(graph: KernelGraph, only_with_copies: bool = False) -> None:
     """Launch only as many workgroups as run at once, and let each loop over tiles.
 
     body(Workgroup)   becomes   for tile in range(Workgroup, tiles, workgroups): body(tile)
     """
-    check_count("per_multiprocessor", per_multiprocessor, 32)
     coordinates, numbering = graph.coordinates, _tile_numbering(graph)
     (workgroup,) = coordinates.outputs(numbering)
     if not isinstance(coordinates[workgroup], dims.Workgroup) or coordinates.find(dims.MBarrier):
         raise NotApplicable("the grid is already persistent, or its copies are already pipelined")
     if only_with_copies and not graph.control.find(ops.LoadTileDirect2LDS):
         raise NotApplicable("there are no bulk copies to overlap with the previous tile")
-    tiles, resident = coordinates[workgroup].size, symbol(MULTIPROCESSORS) * per_multiprocessor
+    tiles, resident = coordinates[workgroup].size, symbol(MULTIPROCESSORS) * graph.kernel.resident
     tile, loop = loop_over(graph, Range(ref(workgroup), tiles, resident), tiles, "tile")
     coordinates.relink(numbering, outputs=[tile])
     update_dimension(graph, workgroup, size=minimum(tiles, resident))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -47,17 +48,22 @@ class Execution:
         self._offsets, self._bytes = lay_out({name: form.bytes for name, form in self._buffers.items()})
         forms = forms | self._missing | self._buffers
         self._steps: list[tuple[list[str], Call | None]] = []  # no call means: clear this tensor
-        self._partly_written: set[str] = set()
+        updates = Counter[str]()
         for op in graph.control.walk(graph.root):
             if isinstance(payload := graph.control[op], ops.Fill):
                 self._steps.append(([graph.coordinates[graph.mapper.need(op, "writes")].name], None))
             elif isinstance(payload, ops.Launch):
                 parameters = payload.stage.parameters
                 own = {parameter.name: forms[parameter.name] for parameter in parameters if parameter.is_tensor}
-                self._steps.append(
-                    ([p.name for p in parameters], payload.stage._call(own, self.values, interface.may_alias))
-                )
-                self._partly_written |= {p.name for p in parameters if p.access in (Access.INOUT, Access.ACCUMULATE)}
+                follows = bool(self._steps and self._steps[-1][1])
+                call = payload.stage._call(own, self.values, interface.may_alias, follows)
+                self._steps.append(([p.name for p in parameters], call))
+                updates.update(p.name for p in parameters if p.access in (Access.INOUT, Access.ACCUMULATE))
+        self._partly_written = {name for name, count in updates.items() if count == 1}  # two share the work out
+
+    @property
+    def only_call(self) -> Call | None:
+        return self._steps[0][1] if len(self._steps) == 1 else None
 
     def run(self, given: dict[str, Any], raw: dict[str, Any], workspace: Any) -> None:
         """`given` gains the outputs that it lacks. In `raw`, an array's entry is its address."""

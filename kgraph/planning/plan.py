@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
@@ -14,12 +15,14 @@ from kgraph.graph import dims, ops
 from kgraph.graph.indexing import symbols_of
 from kgraph.graph.kernel import KernelGraph
 from kgraph.graph.parameters import Parameter
+from kgraph.graph.sizes import Size
 from kgraph.planning.execution import Execution, Interface
 from kgraph.planning.stage import Stage
 from kgraph.planning.workspace import Workspace, lay_out
 from kgraph.runtime.arrays import Form, describe
 from kgraph.transforms.editing import add_op, append
 
+PreparedCall = Callable[[Sequence[Any], tuple[Any, ...]], None]
 _REMEMBERED_CALLS = 1024
 
 
@@ -44,10 +47,11 @@ class Plan:
         may_alias: Collection[str] = (),
         broadcast: Collection[str] = (),
         problem: Any = None,
+        id: str | None = None,
     ) -> None:
         """A step is a launch, or the name of a tensor to clear. `sizes` gives the kernels' symbols their values."""
         self._interface = Interface(signature, tuple(buffers), sizes or {}, may_alias, broadcast)
-        self._reasons, self._defaults, self.problem = reasons, defaults or {}, problem
+        self._reasons, self._defaults, self.problem, self.id = reasons, defaults or {}, problem, id
         self.graph = _control_graph(self._interface, steps)
         self._prepared = lru_cache(_REMEMBERED_CALLS)(self._prepare)
         self._launched = lru_cache(1)(lambda edits: self._launches())
@@ -107,6 +111,16 @@ class Plan:
         outputs = tuple(given[parameter.name] for parameter in signature.parameters if parameter.is_written)
         return outputs[0] if len(outputs) == 1 else outputs
 
+    def _for_forms(self, forms: dict[str, Form]) -> PreparedCall:
+        """The quickest call for arrays of these forms: it takes every argument in order, and then their addresses."""
+        execution = Execution(self._interface, self.graph, forms, {})
+        names = [parameter.name for parameter in self._interface.signature.parameters]
+
+        def call(arguments: Sequence[Any], raw: tuple[Any, ...]) -> None:
+            execution.run(dict(zip(names, arguments, strict=True)), dict(zip(names, raw, strict=True)), None)
+
+        return execution.only_call or call
+
     @cached_property
     def _sizing_scalars(self) -> set[str]:
         """The scalars on which a shape or a grid depends."""
@@ -121,12 +135,19 @@ class Plan:
         return Execution(self._interface, self.graph, dict(forms), dict(sizes))
 
 
+def with_sizes(formula: Size, sizes: Sizes) -> Size:
+    """A formula in the kernels' symbols, as a number or in the problem's own."""
+    if not isinstance(formula, sympy.Basic):
+        return formula
+    value = formula.xreplace({s: sympy.S.One * sizes[s.name] for s in formula.free_symbols if s.name in sizes})
+    return int(value) if value.is_Integer else value
+
+
 def _control_graph(interface: Interface, steps: Sequence[ops.Launch | str]) -> KernelGraph:
     graph = KernelGraph()
 
     def elements(parameter: Parameter) -> Any:
-        count = sympy.Mul(*parameter.shape)
-        return count.xreplace({s: interface.sizes[s.name] for s in count.free_symbols if s.name in interface.sizes})
+        return with_sizes(math.prod(parameter.shape), interface.sizes)
 
     offsets, _ = lay_out({buffer.name: elements(buffer) * buffer.dtype.bytes for buffer in interface.buffers})
     tensors = {

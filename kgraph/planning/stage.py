@@ -81,7 +81,7 @@ class Stage:
     @property
     def history(self) -> History:
         if self._history is None:
-            self._history = self._lower(self._built_program(), self._pipeline)
+            self._history = self._shared().history.copy()
         return self._history
 
     @property
@@ -112,6 +112,9 @@ class Stage:
 
     def source(self) -> str:
         return self._built().source
+
+    def _shared(self) -> Stage:
+        return lowered(self._program, self._pipeline, tuple((self._storage or {}).items()))
 
     def _built_program(self) -> KernelGraph:
         return self._program if isinstance(self._program, KernelGraph) else self._program()
@@ -148,12 +151,14 @@ class Stage:
             self._executable = Executable(self.graph)
         return self._executable
 
-    def _call(self, forms: dict[str, Form], sizes: Sizes, may_alias: Collection[str] = ()) -> Call:
+    def _call(
+        self, forms: dict[str, Form], sizes: Sizes, may_alias: Collection[str] = (), follows: bool = False
+    ) -> Call:
         """Arrays that do not meet this kernel's assumptions get the same program, lowered to suit them."""
         stage = self
         if self._adapts and (not self._is_lowered or unmet_assumption(self.graph.kernel, forms)):
             stage = lowered(self._program, self._pipeline, tuple((name, form.storage) for name, form in forms.items()))
-        return Call(stage.graph, stage._built, forms, sizes, may_alias)
+        return Call(stage.graph, stage._built, forms, sizes, may_alias, follows)
 
 
 class _Lowered(NamedTuple):
@@ -165,6 +170,4 @@ class _Lowered(NamedTuple):
 @lru_cache(512)
 def lowered(program: Program, pipeline: Pipeline, storage: tuple[tuple[str, Storage], ...]) -> Stage:
     """A stage that no caller sees, and so none edits: every call that needs this kernel can share it."""
-    stage = Stage(program, pipeline, dict(storage))
-    stage._result()
-    return stage
+    return Stage(program if isinstance(program, KernelGraph) else program(), pipeline, dict(storage))

@@ -49,7 +49,10 @@ def _bind_strides(parameter: Parameter, form: Form, free: set[str], values: dict
 
 
 class Call:
-    """`may_alias` names the inputs that are allowed to be the very array that is written."""
+    """`may_alias` names the inputs that are allowed to be the very array that is written.
+
+    A call that `follows` another kernel of its plan may be started early. It then waits for that one by itself.
+    """
 
     def __init__(
         self,
@@ -58,6 +61,7 @@ class Call:
         forms: dict[str, Form],
         sizes: Sizes,
         may_alias: Collection[str] = (),
+        follows: bool = False,
     ) -> None:
         self._graph, self._forms, self._sizes, self._may_alias = graph, forms, sizes, may_alias
         kernel = graph.kernel
@@ -73,7 +77,7 @@ class Call:
             values = bind_sizes(kernel, shapes, {MULTIPROCESSORS: gpu.multiprocessors, **sizes})
             for name, form in forms.items():
                 _bind_strides(kernel.parameter(name), form, stride_symbols(kernel), values)
-            self._launcher = Launcher(executable(), gpu, values)
+            self._launcher = Launcher(executable(), gpu, values, follows)
 
     def __call__(self, arguments: Sequence[Any], raw: tuple[Any, ...]) -> None:
         """Both hold one entry for each parameter. In `raw`, an array's entry is its address."""

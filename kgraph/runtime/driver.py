@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from types import ModuleType
 from typing import Any
 
@@ -75,6 +75,25 @@ class Device:
 
 
 device = cache(Device)
+
+
+def launch_early(function: Any, *arguments: Any) -> tuple[Any, ...]:
+    """cuLaunchKernel, for a kernel that may start before the one ahead of it in the stream has ended."""
+    *shape, stream, parameters, extra = arguments
+    return cuda().cuLaunchKernelEx(_early_configuration(*shape, stream), function, parameters, extra)
+
+
+@lru_cache(1024)
+def _early_configuration(*numbers: int) -> Any:
+    driver = cuda()
+    attribute, configuration = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    names = [f"{part}Dim{axis}" for part in ("grid", "block") for axis in "XYZ"]
+    for name, number in zip([*names, "sharedMemBytes", "hStream"], numbers, strict=True):
+        setattr(configuration, name, number)
+    configuration.attrs, configuration.numAttrs = [attribute], 1
+    return configuration
 
 
 class TensorMapEncoder:

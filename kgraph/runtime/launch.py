@@ -18,7 +18,7 @@ from kgraph.graph.expr import INT32_MAX
 from kgraph.graph.indexing import Indexer
 from kgraph.graph.kernel import KernelGraph
 from kgraph.runtime.compiler import Binary, compile_cuda
-from kgraph.runtime.driver import Device, TensorMapEncoder, checked, cuda
+from kgraph.runtime.driver import Device, TensorMapEncoder, checked, cuda, launch_early
 from kgraph.targets import target_of
 
 _GRID_LIMITS = (INT32_MAX, 65535, 65535)
@@ -58,7 +58,9 @@ class Executable:
 class Launcher:
     """An executable with its sizes bound. `pack` does the work that depends on addresses, so a launch does none."""
 
-    def __init__(self, executable: Executable, device: Device, values: Mapping[str, Any]) -> None:
+    def __init__(
+        self, executable: Executable, device: Device, values: Mapping[str, Any], follows: bool = False
+    ) -> None:
         kernel, (tensor_maps, self._parameters, sizes) = executable.graph.kernel, executable.arguments
         grid = [*(max(0, value_of(size, values)) for size in executable.grid), 1, 1, 1][:3]
         if any(size > limit for size, limit in zip(grid, _GRID_LIMITS, strict=True)):
@@ -78,7 +80,8 @@ class Launcher:
             )
             for m in tensor_maps
         ]
-        self._launch, self._current_context = cuda().cuLaunchKernel, cuda().cuCtxGetCurrent
+        early = follows and executable.target.starts_launches_early
+        self._launch, self._current_context = launch_early if early else cuda().cuLaunchKernel, cuda().cuCtxGetCurrent
 
     def pack(self, arguments: Sequence[int | float]) -> Any:
         """The launch's parameter table, from an address or a number for each parameter."""

@@ -90,7 +90,9 @@ def _multiply(op: ops.Multiply, threads: Threads) -> None:
     def from_buffer(role: str, descriptor: MatrixDescriptor, outer: int) -> np.ndarray:
         buffer = threads.dimension(role)
         base = launch.shared.offsets[buffer]
-        addresses = descriptor.addresses(base + threads.scalar(descriptor.start), *np.ogrid[:outer, : instruction.k])
+        addresses = descriptor.addresses(
+            base + threads.scalar(descriptor.start), instruction.dtype.bytes, *np.ogrid[:outer, : instruction.k]
+        )
         offsets = (addresses - base) // instruction.dtype.bytes
         return Access(threads, buffer, offsets, unit=queue_agent(threads, ops.Queue.MATRIX)).read()
 

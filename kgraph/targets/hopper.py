@@ -14,6 +14,10 @@ _WGMMA = [
     MatrixInstruction(f"wgmma_m64n{n}k16_{dtype}", 64, n, 16, dtype, 128, _fragment(n), _fragment(16))
     for dtype in (DType.F16, DType.BF16)
     for n in range(8, 257, 8)
+] + [
+    MatrixInstruction(f"wgmma_m64n{n}k32_{dtype}", 64, n, 32, dtype, 128, _fragment(n), None, transposes=False)
+    for dtype in (DType.F8, DType.BF8)
+    for n in range(8, 257, 8)
 ]
 
 SM_90 = Target(
@@ -30,6 +34,7 @@ SM_90 = Target(
     copy_engine=CopyEngine(alignment=16, max_rank=5, max_box=256),
     role_threads=128,
     stores_matrices=True,
+    starts_launches_early=True,
     banks=32,
     sector_bytes=32,
     multiprocessor=Multiprocessor(

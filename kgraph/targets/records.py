@@ -20,7 +20,14 @@ class MatrixInstruction:
     dtype: DType
     threads: int
     accumulator: LaneMap
-    lhs: LaneMap  # where it is taken from registers
+    lhs_in_registers: LaneMap | None
+    transposes: bool = True  # it can also read an operand that is contiguous across K
+
+    @property
+    def lhs(self) -> LaneMap:
+        if self.lhs_in_registers is None:
+            raise GraphError(f"{self.name} takes both its operands from shared memory")
+        return self.lhs_in_registers
 
     def groups(self, rows: int, threads: int) -> tuple[int, int]:
         """How a product's groups of threads stand: down its rows if those are enough, else across its columns."""
@@ -73,6 +80,7 @@ class Target:
     copy_engine: CopyEngine | None
     role_threads: int | None  # the group of threads that can trade registers with other groups
     stores_matrices: bool
+    starts_launches_early: bool  # a kernel can start, and then wait, while the one before it ends
     banks: int  # of shared memory, each 4 bytes wide
     sector_bytes: int  # the least that is moved to or from a tensor
     multiprocessor: Multiprocessor

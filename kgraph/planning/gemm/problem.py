@@ -1,10 +1,9 @@
-"""The GEMM problem, and the choice of a kernel for it."""
+"""The GEMM problem."""
 
 from __future__ import annotations
 
-import math
 import numbers
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -12,21 +11,12 @@ from kgraph.dtypes import ARITHMETIC, DType, as_dtype
 from kgraph.errors import ArgumentError, LimitError
 from kgraph.graph.dims import Choice
 from kgraph.graph.parameters import MAX_AXIS, Storage, dense_strides
-from kgraph.graph.sizes import Size, is_symbolic, tile_count
+from kgraph.graph.sizes import Size, is_symbolic
 from kgraph.kernels.activations import Activation
-from kgraph.kernels.gemm import GemmKernel
-from kgraph.targets.records import Target
 
 FLOAT_DTYPES = (DType.F16, DType.BF16, DType.F32)
-IN_PLACE_INPUTS = ("c", "residual")  # each element is read before the same element of the output is written
+NARROW_DTYPES = (DType.F8, DType.BF8)
 _LARGE = 8192  # stands for a symbolic size
-_MAX_TILE = 1024
-
-# Output tiles, with their speed relative to the best when every multiprocessor is busy.
-_WIDE_TILES = {(128, 256): 1.0, (128, 224): 0.96, (128, 192): 0.92}
-_MATRIX_TILES = {(128, 128): 0.78, (128, 64): 0.5, (64, 128): 0.5, (64, 64): 0.35}
-_THREAD_TILES = {(128, 128): 1.0, (64, 64): 0.6}
-_ROW_BYTES = 128  # of an operand's tile along K: one swizzled line
 
 
 class Mode(Choice):
@@ -71,7 +61,8 @@ class Gemm:
     bias: bool = False
     activation: Activation | str | None = None
     residual: bool = False
-    out_dtype: DType | str | None = None
+    scaled: bool = False  # the product's rows are multiplied by scale_a, and its columns by scale_b
+    out_dtype: DType | str | None = None  # by default `dtype`; or bf16, where that has 8 bits
     b_dtype: DType | str | None = None  # where b differs from a
     compute_dtype: DType | str | None = None  # of the sums, where that is not `sum_dtype`
     lda: int | None = None
@@ -83,7 +74,7 @@ class Gemm:
 
     def __post_init__(self) -> None:
         dtype, layout = as_dtype(self.dtype), str(self.layout).lower()
-        out_dtype = as_dtype(self.out_dtype or dtype)
+        out_dtype = as_dtype(self.out_dtype or (DType.BF16 if dtype in NARROW_DTYPES else dtype))
         if len(layout) != 3 or set(layout) - set("rc"):
             raise ArgumentError(f"layout is 'r' or 'c' for each of a, b and out, such as 'rcr'; not {self.layout!r}")
         for name, size in (
@@ -97,6 +88,8 @@ class Gemm:
             raise ArgumentError(f"alpha and beta must be numbers, not {self.alpha!r} and {self.beta!r}")
         activation = None if self.activation is None else Activation(self.activation)
         vars(self).update(dtype=dtype, out_dtype=out_dtype, layout=layout, activation=activation)
+        if isinstance(self.batch, tuple) and len(self.batch) < 2 and self.batch != (1,):
+            vars(self).update(batch=(*self.batch, 1)[0])
         modes = {Mode(mode) for mode in ([self.modes] if isinstance(self.modes, str) else self.modes)}
         vars(self).update(modes=tuple(sorted(modes)))
         for name, usual in (("b_dtype", dtype), ("compute_dtype", sum_dtype(dtype))):
@@ -155,9 +148,9 @@ def _blas_order(name: str, transposed: bool | str) -> str:
 
 def check_runnable(problem: Gemm) -> None:
     """Refuse what a Gemm can describe for selection, but kgraph has no kernel for."""
-    for dtype in (problem.dtype, problem.out_dtype):
-        if dtype not in FLOAT_DTYPES:
-            raise ArgumentError(f"a GEMM cannot be {dtype}; convert the arrays to one of {', '.join(FLOAT_DTYPES)}")
+    for dtype, allowed in ((problem.dtype, FLOAT_DTYPES + NARROW_DTYPES), (problem.out_dtype, FLOAT_DTYPES)):
+        if dtype not in allowed:
+            raise ArgumentError(f"a GEMM cannot be {dtype}; convert the arrays to one of {', '.join(allowed)}")
     if problem.b_dtype:
         raise ArgumentError(f"a is {problem.dtype} and b is {problem.b_dtype}; convert one of them")
     if problem.compute_dtype:
@@ -175,19 +168,19 @@ def _check_size(name: str, size: Size) -> None:
         raise LimitError(f"{name} is {size}; an axis may be {MAX_AXIS} long at most")
 
 
-def _typical(*sizes: Size) -> list[int]:
+def typical(*sizes: Size) -> list[int]:
     return [int(size) if isinstance(size, numbers.Integral) else _LARGE for size in sizes]
 
 
-def fixed_sizes(problem: Gemm) -> dict[str, int]:
-    """The kernel's symbols to which the problem gives a value."""
+def kernel_sizes(problem: Gemm) -> dict[str, Size]:
+    """The problem's sizes, by the names that the tile programs give them."""
     sizes = {"M": problem.m, "N": problem.n, "K": problem.k} | {f"B{a}": n for a, n in enumerate(problem.batch_shape)}
-    return {name: int(size) for name, size in sizes.items() if isinstance(size, numbers.Integral)}
+    return {name: size if is_symbolic(size) else int(size) for name, size in sizes.items()}
 
 
 def dense_storage(problem: Gemm) -> dict[str, Storage]:
     """How the problem's tensors lie in memory if they have no gaps but those of its leading dimensions."""
-    (m, n, k), batch = _typical(problem.m, problem.n, problem.k), _typical(*problem.batch_shape)
+    (m, n, k), batch = typical(problem.m, problem.n, problem.k), typical(*problem.batch_shape)
 
     def matrix(rows: int, columns: int, order: str, dtype: object, leading: int | None) -> Storage:
         padded = (rows, leading or columns) if order == "r" else (columns, leading or rows)
@@ -204,49 +197,7 @@ def dense_storage(problem: Gemm) -> dict[str, Storage]:
         "c": out,
         "residual": out,
         "out": out,
+        "scale_a": Storage.of((m,), (1,), DType.F32),
+        "scale_b": Storage.of((n,), (1,), DType.F32),
         "bias": Storage.of((n,), (1,), as_dtype(problem.out_dtype)),
     }
-
-
-def choose_kernel(
-    problem: Gemm, storage: Mapping[str, Storage], target: Target, tile: Sequence[int] | None = None
-) -> tuple[GemmKernel, str]:
-    """The kernel, and the reason for its tile."""
-    check_runnable(problem)
-    if tile is None:
-        tile, reason = _choose_tile(problem, storage, target)
-    elif not (
-        isinstance(tile, Sequence) and len(tile) == 3 and all(isinstance(n, int) and 0 < n <= _MAX_TILE for n in tile)
-    ):
-        raise ArgumentError(f"tile must be three ints from 1 to {_MAX_TILE}, such as (128, 128, 64); not {tile!r}")
-    else:
-        reason = "as asked"
-    terms = {"alpha": problem.alpha != 1, "c": problem.beta != 0, "bias": problem.bias, "residual": problem.residual}
-    extras = frozenset(name for name, present in terms.items() if present)
-    activation = None if problem.activation is None else Activation(problem.activation)
-    dtypes, sides = (as_dtype(problem.dtype), as_dtype(problem.out_dtype)), (tile[0], tile[1], tile[2])
-    kernel = GemmKernel(*dtypes, sides, len(problem.batch_shape), extras, activation)
-    return kernel, f"tile {' x '.join(map(str, tile))}: {reason}"
-
-
-def _choose_tile(problem: Gemm, storage: Mapping[str, Storage], target: Target) -> tuple[tuple[int, int, int], str]:
-    """The tile that finishes soonest, counting whole rounds of workgroups."""
-    dtype, (m, n) = as_dtype(problem.dtype), _typical(problem.m, problem.n)
-    on_matrix_units = any(instruction.dtype is dtype for instruction in target.instructions.values())
-    speeds = dict(_MATRIX_TILES if on_matrix_units else _THREAD_TILES)
-    tensors = ["a", "b", "out", *["c"] * bool(problem.beta), *["residual"] * problem.residual]
-    engine = target.copy_engine
-    if on_matrix_units and engine and all(storage[name].alignment >= engine.alignment for name in tensors):
-        speeds |= _WIDE_TILES  # these have no registers to spare for unaligned tiles to pass through
-    if problem.beta and problem.residual:
-        speeds.pop((128, 256), None)  # nor has the widest for two more tiles in its epilogue
-
-    def tiles(tile: tuple[int, int]) -> int:
-        return math.prod(_typical(*problem.batch_shape)) * tile_count(m, tile[0]) * tile_count(n, tile[1])
-
-    def rounds(tile: tuple[int, int]) -> int:
-        return max(1, tile_count(tiles(tile), target.multiprocessors))
-
-    best = min(speeds, key=lambda tile: rounds(tile) * math.prod(tile) / speeds[tile])
-    reason = f"the soonest done of {len(speeds)}, with {tiles(best)} tiles in {rounds(best)} round(s) of workgroups"
-    return (*best, _ROW_BYTES // dtype.bytes), reason

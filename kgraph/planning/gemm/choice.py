@@ -1,0 +1,130 @@
+"""Choosing one kernel for a product, and saying why."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from kgraph.errors import ArgumentError
+from kgraph.passes import Pipeline
+from kgraph.planning.gemm.config import Config, check_forced
+from kgraph.planning.gemm.space import Forced, Space, columns_of, ranked, space_of
+from kgraph.planning.gemm.workload import Workload
+from kgraph.planning.selection import Hardware
+from kgraph.targets.records import Target
+
+AUTOMATIC_SPLITS = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128]
+LIBRARY_VARIABLE = "KGRAPH_LIBRARY"
+_RUNNERS_UP = 3
+
+
+class Ranker(Protocol):
+    def seconds(self, problem: Any, space: Space) -> np.ndarray: ...
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What the caller forces, or wants consulted."""
+
+    tile: Any = None
+    num_stages: int | None = None
+    split_k: int | None = None
+    id: str | None = None
+    pipeline: Pipeline | None = None
+    library: Any = None
+    ranker: Ranker | None = None
+
+    def __post_init__(self) -> None:
+        check_forced(self.tile, self.num_stages, None if self.split_k == -1 else self.split_k)
+        vars(self).update(tile=self.tile and tuple(self.tile))
+        if self.id is not None and (self.tile or self.num_stages or self.split_k or self.pipeline):
+            raise ArgumentError("an id names a whole kernel, so it goes without tile, num_stages, split_k and pipeline")
+        if self.library is not None and not hasattr(self.library, "find_best"):
+            raise ArgumentError(f"library must be a selection library, such as kg.load gives; not {self.library!r}")
+        if self.ranker is not None and not hasattr(self.ranker, "seconds"):
+            raise ArgumentError(f"ranker must be a tuning.Ranker, such as kg.load gives; not {self.ranker!r}")
+
+
+class Choice(NamedTuple):
+    config: Config
+    reasons: list[str]
+
+
+def choose(problem: Any, work: Workload, target: Target, wishes: Wishes, can_look_up: bool = True) -> Choice:
+    """An id stands; then a library's answer, if nothing is forced; then the ranker's first pick."""
+    if wishes.id is not None:
+        return _by_id(work, target, wishes.id, ["its id was given"])
+    split_k = None if wishes.split_k == -1 else wishes.split_k
+    forced, path = Forced(wishes.tile, wishes.num_stages, split_k, wishes.pipeline is not None), list[str]()
+    library = standing_library() if wishes.library is None else wishes.library
+    if library is not None and forced == Forced() and can_look_up and not work.is_symbolic:
+        answer = library.explain(problem, Hardware(target.name, cu_count=target.multiprocessors))
+        path = [f"library: {line}" for line in str(answer).splitlines()]
+        if answer.solution is not None:
+            try:
+                return _by_id(work, target, answer.solution.name, ["the library has it", *path])
+            except ArgumentError as refusal:
+                path.append(f"library: passed over, since {refusal}")
+    space = space_of(work, target, forced)
+    learned = wishes.ranker is not None and not work.is_symbolic
+    seconds = wishes.ranker.seconds(problem, space) if wishes.ranker and learned else space.columns["seconds"]
+    best, *others = np.argsort(seconds, kind="stable")[: 1 + _RUNNERS_UP]
+    asked = [name for name in ("tile", "num_stages", "split_k") if getattr(wishes, name)]
+    why = f"the first of {len(space)} by the {'learned ranker' if learned else 'analytical model'}"
+    why += f", with {' and '.join(asked)} as asked" * bool(asked)
+    rivals = [f"runner-up: {space.config(n).id(work.family)}, about {seconds[n] * 1e6:.3g} us" for n in others]
+    return _described(space, best, seconds[best], [why, *path, *rivals])
+
+
+def _by_id(work: Workload, target: Target, identifier: str, reasons: list[str]) -> Choice:
+    config, automatic = Config.parse(identifier, work.family)
+    obstacles = {
+        "its atomics add in no fixed order, and the problem is deterministic": config.atomic and work.deterministic,
+        "this problem has no Stream-K kernel": config.streamed and not work.can_stream,
+        "this problem's operands cannot be packed": config.packed and not work.can_pack,
+    }
+    for obstacle in (text for text, present in obstacles.items() if present):
+        raise ArgumentError(f"{identifier} cannot be used: {obstacle}")
+    splits = AUTOMATIC_SPLITS if automatic and not config.streamed else [config.split_k]
+    space = ranked(work, target, columns_of(work, target, config, splits))
+    return _described(space, 0, space.columns["seconds"][0], reasons)
+
+
+def _described(space: Space, number: int, seconds: float, reasons: list[str]) -> Choice:
+    config, row = space.config(number), {name: column[number] for name, column in space.columns.items()}
+    traits = {
+        f"{config.stages} stages": True,
+        "computed as the transposed product": config.swapped,
+        "two workgroups on each multiprocessor": config.resident > 1,
+        f"K split {config.split_k} ways, added {'by atomics' if config.atomic else 'in order'}": config.split_k > 1,
+        "the last round shared out along K": config.streamed,
+        f"{' and '.join(config.packed)} packed first": config.packed,
+    }
+    rounds = f"{row['workgroups']:.0f} workgroups' work in {row['rounds']:.0f} round(s), the last {row['last_round_fill']:.0%} full"
+    lines = [
+        f"tile {' x '.join(map(str, config.tile))}, {', '.join(text for text, holds in traits.items() if holds)}",
+        f"{rounds}; estimated at {seconds * 1e6:.3g} us",
+        *reasons,
+    ]
+    return Choice(replace(config, atomic=config.atomic and config.split_k > 1), lines)
+
+
+def standing_library() -> Any:
+    """The tuned library that the environment names, if any. It is read again when it changes."""
+    path = os.environ.get(LIBRARY_VARIABLE)
+    return _loaded(path, Path(path).exists() and Path(path).stat().st_mtime_ns) if path else None
+
+
+@lru_cache(1)
+def _loaded(path: str, changed: int) -> Any:
+    from kgraph.io import load
+
+    library = load(path)
+    if not hasattr(library, "find_best"):
+        raise ArgumentError(f"{LIBRARY_VARIABLE} names {path}, which does not hold a selection library")
+    return library

@@ -1,0 +1,92 @@
+"""From a chosen kernel to a plan: the launches of a product, with the buffers between them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from kgraph.graph import ops
+from kgraph.graph.parameters import Access, Parameter, Storage
+from kgraph.graph.sizes import Size, is_symbolic
+from kgraph.kernels.products import Finish, Operands, Product, Reduction, TileProgram
+from kgraph.passes import Pipeline, default_pipeline
+from kgraph.planning.gemm.choice import Choice, Wishes
+from kgraph.planning.gemm.workload import Workload
+from kgraph.planning.plan import Plan, with_sizes
+from kgraph.planning.stage import Stage
+from kgraph.planning.workspace import Workspace, lay_out
+from kgraph.targets.records import Target
+
+_FINISHED_TOGETHER = 512  # elements: four for each thread
+
+
+def plan_product(
+    operands: Operands,
+    work: Workload,
+    choice: Choice,
+    wishes: Wishes,
+    target: Target,
+    signature: tuple[Parameter, ...],
+    storage: Mapping[str, Storage],
+    sizes: Mapping[str, Size],
+    preparation: Sequence[TileProgram] = (),
+    **settings: Any,
+) -> Plan:
+    """`preparation` fills buffers for the product. The stages are built and lowered when they are first needed."""
+    config, reduction = choice.config, choice.config.reduction
+    programs = [*preparation, product := Product(operands, config.tile, config.swapped, reduction)]
+    sizes = dict(sizes)
+    if reduction is Reduction.STREAM:
+        programs.append(Finish(operands, config.tile, config.swapped, reduction))
+        steps = work.batch * math.prod(work.counts({f"tile_{a}": n for a, n in zip("mnk", config.tile, strict=True)}))
+        sizes["workers"] = max(1, min(target.multiprocessors * config.resident, steps))
+    elif reduction is not Reduction.NONE:
+        width = min(128, 1 << max(2, (work.n - 1).bit_length()))
+        programs.append(Finish(operands, (_FINISHED_TOGETHER // width, width, 1), reduction=Reduction.SLICES))
+        sizes |= {"splits": config.split_k, "slices": 1 if config.atomic else config.split_k}
+    declared = {p.name: p for program in programs for p in program.parameters}
+    buffers = [replace(p, access=Access.OUT) for name, p in declared.items() if name not in {q.name for q in signature}]
+    fixed = {name: size for name, size in sizes.items() if not is_symbolic(size)}
+    storage = {**storage, **{buffer.name: buffer.usual_storage(fixed) for buffer in buffers}}
+    along_rows = config.swapped == (work.out.along == "m" and config.split_k == 1)
+    pipelines: dict[TileProgram, Pipeline] = {
+        product: _own(wishes, target) if wishes.pipeline else config.pipeline(target.name, along_rows)
+    }
+    launches = [
+        ops.Launch(_stage(each, pipelines.get(each) or default_pipeline(target.name), storage)) for each in programs
+    ]
+    identifier = None if wishes.pipeline else config.id(work.family)
+    plan = Plan(
+        ops.Kernel(work.family, signature),
+        [*["partials"] * config.atomic, *launches],
+        buffers=buffers,
+        reasons=[
+            identifier or f"{work.family}, with the pipeline that was given",
+            *(f"  {line}" for line in choice.reasons),
+        ],
+        sizes=sizes,
+        id=identifier,
+        **settings,
+    )
+    lengths = {b.name: with_sizes(math.prod(b.shape), sizes) * b.dtype.bytes for b in buffers}
+    plan.workspace = Workspace(total_bytes=lay_out(lengths)[1])
+    return plan
+
+
+def _own(wishes: Wishes, target: Target) -> Pipeline:
+    assert wishes.pipeline
+    pipeline = (
+        wishes.pipeline.with_options("specialize", target=target.name)
+        if "specialize" in wishes.pipeline
+        else wishes.pipeline
+    )
+    return pipeline.with_options("pipeline_copies", stages=wishes.num_stages) if wishes.num_stages else pipeline
+
+
+def _stage(program: TileProgram, pipeline: Pipeline, storage: Mapping[str, Storage]) -> Stage:
+    parameters = program.parameters
+    stage = Stage(program, pipeline, {p.name: storage[p.name] for p in parameters if p.is_tensor}, parameters)
+    stage.name = program.name
+    return stage

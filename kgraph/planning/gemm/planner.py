@@ -1,0 +1,87 @@
+"""Planning a GEMM."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from kgraph import lang
+from kgraph.dtypes import as_dtype
+from kgraph.graph.parameters import Storage
+from kgraph.graph.sizes import is_symbolic
+from kgraph.kernels.activations import Activation
+from kgraph.kernels.gemm import Matrices, Pack
+from kgraph.planning.gemm.choice import Wishes, choose
+from kgraph.planning.gemm.launches import plan_product
+from kgraph.planning.gemm.problem import Gemm, check_runnable, dense_storage, kernel_sizes, typical
+from kgraph.planning.gemm.workload import Operand, Workload
+from kgraph.planning.plan import Plan
+from kgraph.targets.records import Target
+
+IN_PLACE_INPUTS = ("c", "residual")  # each element is read before the same element of the output is written
+_PACK_TILES = {True: (8, 256), False: (64, 64)}  # by whether the source is contiguous along K
+
+
+def workload(problem: Gemm, target: Target, storage: Mapping[str, Storage] | None = None) -> Workload:
+    check_runnable(problem)
+    storage, dtype, out_dtype = storage or dense_storage(problem), as_dtype(problem.dtype), as_dtype(problem.out_dtype)
+    sizes = dict(zip("mnk", typical(problem.m, problem.n, problem.k), strict=True))
+    batch, engine = math.prod(typical(*problem.batch_shape)), target.copy_engine
+
+    def operand(name: str, axes: str, item: int) -> Operand:
+        axis, first = storage[name].contiguous_axis, len(problem.batch_shape)
+        in_matrix = axis is not None and axis >= first
+        direct = in_matrix and engine is not None and storage[name].alignment >= engine.alignment
+        direct &= name != "out" or storage[name].run * item >= 16
+        return Operand(
+            batch * sizes[axes[0]] * sizes[axes[1]] * item, direct, axes[(axis or 0) - first if in_matrix else 1]
+        )
+
+    return Workload(
+        "gemm",
+        batch,
+        sizes["m"],
+        sizes["n"],
+        sizes["k"],
+        dtype,
+        out_dtype,
+        operand("a", "mk", dtype.bytes),
+        operand("b", "kn", dtype.bytes),
+        operand("out", "mn", out_dtype.bytes),
+        read_tiles=bool(problem.beta) + problem.residual,
+        has_activation=problem.activation not in (None, Activation.RELU),
+        is_symbolic=any(map(is_symbolic, (problem.m, problem.n, problem.k, *problem.batch_shape))),
+        deterministic=problem.deterministic,
+        workspace_limit=problem.workspace_limit,
+    )
+
+
+def plan_gemm(problem: Gemm, target: Target, wishes: Wishes, storage: Mapping[str, Storage] | None = None) -> Plan:
+    """`storage` is that of the arrays at hand, where the problem's layout does not say it all."""
+    dense = dense_storage(problem)
+    storage = dense | dict(storage or {})
+    work = workload(problem, target, storage)
+    choice = choose(problem, work, target, wishes, can_look_up=all(storage[x] == dense[x] for x in ("a", "b", "out")))
+    terms = {"alpha": problem.alpha != 1, "c": problem.beta != 0, "bias": problem.bias, "residual": problem.residual}
+    extras = frozenset(name for name, present in (terms | {"scales": problem.scaled}).items() if present)
+    activation = None if problem.activation is None else Activation(problem.activation)
+    plain = Matrices(work.dtype, work.out_dtype, len(problem.batch_shape), extras, activation)
+    signature = tuple(x.parameter(name) for name, x in (plain.factors() | plain.results(lang.Out)).items())
+    bare = Matrices(work.dtype, work.dtype, plain.batch_axes)
+    packs = [Pack(bare, name, _PACK_TILES[getattr(work, name).along == "k"]) for name in choice.config.packed]
+    return plan_product(
+        replace(plain, packed=frozenset(choice.config.packed)),
+        work,
+        choice,
+        wishes,
+        target,
+        signature,
+        storage,
+        kernel_sizes(problem),
+        packs,
+        defaults={p.name: getattr(problem, p.name) for p in signature if not p.is_tensor},
+        may_alias=IN_PLACE_INPUTS,
+        broadcast=("scale_a", "scale_b"),
+        problem=problem,
+    )

@@ -1,0 +1,189 @@
+"""The kernels that could run a product, as columns of numbers. No graph is built for any of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from kgraph.errors import LimitError
+from kgraph.planning.gemm.config import MAX_SPLITS, Config
+from kgraph.planning.gemm.model import estimate
+from kgraph.planning.gemm.shapes import Columns, shapes
+from kgraph.planning.gemm.workload import Workload
+from kgraph.targets import DEFAULT_TARGET, get_target
+from kgraph.targets.records import Target
+
+_MOST_USEFUL_SPLITS = 128
+_LARGEST_THROUGH_REGISTERS = 128 * 128
+
+
+@dataclass(frozen=True)
+class Space:
+    """`columns` has one number for each candidate, the best by the analytical model first."""
+
+    workload: Workload
+    columns: Columns
+
+    def __len__(self) -> int:
+        return len(self.columns["seconds"])
+
+    def config(self, number: int) -> Config:
+        row = {name: int(column[number]) for name, column in self.columns.items()}
+        tile, packed = (row["tile_m"], row["tile_n"], row["tile_k"]), "a" * row["packed_a"] + "b" * row["packed_b"]
+        ways = bool(row["atomic"]), bool(row["streamed"])
+        return Config(tile, row["stages"], row["split_k"], bool(row["swapped"]), row["resident"], *ways, packed)
+
+    @cached_property
+    def ids(self) -> list[str]:
+        return [self.config(number).id(self.workload.family) for number in range(len(self))]
+
+
+@dataclass(frozen=True)
+class Forced:
+    """A forced tile is one plain kernel, unless a split is forced too. So is one for the caller's own pipeline."""
+
+    tile: tuple[int, int, int] | None = None
+    stages: int | None = None
+    split_k: int | None = None
+    plain: bool = False
+
+
+def candidates(problem: Any, target: str | None = None) -> Space:
+    """Every kernel that `kg.plan` would consider for a problem."""
+    from kgraph.planning.gemm.planner import workload
+
+    hardware = get_target(target or DEFAULT_TARGET)
+    return space_of(workload(problem, hardware), hardware, Forced())
+
+
+def space_of(work: Workload, target: Target, forced: Forced) -> Space:
+    parts = [part for stored in (work.out_dtype.bytes, 4) for part in _oriented(work, target, forced, stored)]
+    half = len(parts) // 2
+    whole, split = (_packings(work, _joined(group), forced) for group in (parts[:half], parts[half:]))
+    columns = _joined(list(_reductions(work, target, forced, whole, split)))
+    if not len(columns["stages"]):
+        raise LimitError(f"num_stages={forced.stages} fits with no tile; force a smaller tile too, or fewer stages")
+    return ranked(work, target, columns)
+
+
+def ranked(work: Workload, target: Target, columns: Columns) -> Space:
+    columns = columns | estimate(work, target, columns)
+    allowed = columns["workspace_bytes"] <= (np.inf if work.workspace_limit is None else work.workspace_limit)
+    if not allowed.any():
+        least = int(columns["workspace_bytes"].min())
+        raise LimitError(
+            f"the kernel needs {least:,} bytes of workspace, and workspace_limit is {work.workspace_limit:,}"
+        )
+    order = np.flatnonzero(allowed)
+    return Space(work, _rows(columns, order[np.argsort(columns["seconds"][order])]))
+
+
+def columns_of(work: Workload, target: Target, config: Config, splits: list[int]) -> Columns:
+    """One kernel, with each of these splits."""
+    m, n, k = config.tile
+    shape = shapes(target, work.dtype, work.out_dtype.bytes, (n, m, k) if config.swapped else config.tile)
+    fields = {"tile_m": m, "tile_n": n, "packed_a": "a" in config.packed, "packed_b": "b" in config.packed}
+    fields |= {name: getattr(config, name) for name in ("stages", "swapped", "resident", "atomic", "streamed")}
+    return _set(_rows(shape, np.zeros(len(splits), int)), split_k=np.array(splits), **fields)
+
+
+def _rows(columns: Columns, chosen: np.ndarray) -> Columns:
+    chosen = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
+    return {name: column[chosen] for name, column in columns.items()}
+
+
+def _set(columns: Columns, **values: Any) -> Columns:
+    count = len(columns["stages"])
+    return columns | {name: x if isinstance(x, np.ndarray) else np.full(count, int(x)) for name, x in values.items()}
+
+
+def _joined(parts: list[Columns]) -> Columns:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def _oriented(work: Workload, target: Target, forced: Forced, stored_bytes: int) -> Iterator[Columns]:
+    """A tile's columns run along the output's contiguous axis, or along any that is short."""
+    usual = work.out.along == "m"
+    if forced.tile:
+        m, n, k = forced.tile
+        flipped = shapes(target, work.dtype, stored_bytes, (n, m, k))
+        straight = shapes(target, work.dtype, stored_bytes, forced.tile)
+        swapped = (flipped["on_matrix_units"][0], usual) > (straight["on_matrix_units"][0], not usual)
+        table = _set(flipped if swapped else straight, tile_m=m, tile_n=n, swapped=swapped)
+        yield _set(table, stages=forced.stages) if forced.stages else table
+        return
+    table = shapes(target, work.dtype, stored_bytes)
+    rows, columns = table["rows"], table["columns"]
+    for swapped in (False, True):
+        (height, width), across = (work.n, work.m) if swapped else (work.m, work.n), work.a if swapped else work.b
+        useful = ((rows < height + 64) | (rows == rows.min())) & (
+            (columns < 2 * width) | (columns <= max(16, columns.min()))
+        )
+        useful &= (columns >= min(width / 4, 32)) & (swapped == usual or width <= 256)
+        useful &= (columns % 16 == 0) | (across.along == "k")  # a line of 16 bytes cannot be swizzled
+        useful &= (table["tile_k"] < 2 * work.k) | (table["tile_k"] == table["tile_k"].min())
+        useful &= (table["resident"] == 1) | (not forced.plain)
+        useful &= (table["sums"] <= 112) | (work.read_tiles < 2)  # the epilogue's own tiles need registers too
+        if forced.stages:
+            useful &= (table["stages"] >= forced.stages) | (table["on_matrix_units"] == 0)
+        sides = {"tile_m": columns if swapped else rows, "tile_n": rows if swapped else columns}
+        kept = _set(_rows(table | sides, useful), swapped=swapped)
+        yield _set(kept, stages=forced.stages) if forced.stages else kept
+
+
+def _packings(work: Workload, table: Columns, forced: Forced) -> Columns:
+    """An operand that the copy engine cannot take is packed first, or else passes through registers."""
+    misturned = [work.dtype.bits == 8 and operand.along != "k" for operand in (work.a, work.b)]
+    awkward = [not operand.is_direct or turn for operand, turn in zip((work.a, work.b), misturned, strict=True)]
+    direct = _set(table, packed_a=False, packed_b=False)
+    if not any(awkward):
+        return direct
+    if not forced.tile:
+        small = (table["rows"] * table["columns"] <= _LARGEST_THROUGH_REGISTERS) & (table["threads"] <= 256)
+        lean = (
+            small
+            & (table["rows"] + table["columns"] <= 256)
+            & (table["tile_k"] == table["tile_k"].min(initial=1 << 20))
+        )
+        direct = _rows(direct, lean & (table["resident"] == 1) & (table["stages"] <= (forced.stages or 4)))
+    packed = _set(table, packed_a=awkward[0], packed_b=awkward[1])
+    if not work.can_pack or not work.m * work.n * work.k * work.batch:
+        return direct
+    return packed if any(misturned) else _joined([direct, packed])
+
+
+def _reductions(work: Workload, target: Target, forced: Forced, whole: Columns, split: Columns) -> Iterator[Columns]:
+    """Splits that fill half a round of workgroups, one or two; and Stream-K where the last round is part-filled."""
+    whole, split = (_set(table, split_k=1, atomic=False, streamed=False) for table in (whole, split))
+    if forced.split_k:
+        yield whole if forced.split_k == 1 else _set(split, split_k=forced.split_k)
+        if forced.split_k > 1 and work.workspace_limit is not None and not work.deterministic:
+            yield _set(split, split_k=forced.split_k, atomic=True)
+        return
+    yield whole
+    if forced.tile or forced.plain or work.is_symbolic or not work.m * work.n * work.k * work.batch:
+        return
+    down, across, steps = work.counts(split)
+    rounds = target.multiprocessors * split["resident"] / (work.batch * down * across)
+    fewer = np.ones(len(steps), int)
+    for fill in (0.5, 1, 2, 4):
+        count = np.minimum(np.minimum(rounds * fill, _MOST_USEFUL_SPLITS), steps // 2).astype(int).clip(1, MAX_SPLITS)
+        count = -(-steps // -(-steps // count))  # so that no split is empty
+        useful = (count > fewer) & ((fill < 4) | (count <= 4) | (split["stages"] <= 4))
+        yield _rows(_set(split, split_k=count), useful)
+        if fill == 1 and not work.deterministic:
+            yield _rows(_set(split, split_k=count, atomic=True), useful & (count > 8))
+        fewer = np.maximum(fewer, count)
+    down, across, steps = work.counts(whole)
+    tiles, workers = work.batch * down * across, target.multiprocessors * whole["resident"]
+    through_registers = (1 - whole["packed_a"]) * (not work.a.is_direct) | (1 - whole["packed_b"]) * (
+        not work.b.is_direct
+    )
+    uneven = (tiles % workers > 0) & (tiles > workers // 4) & (tiles < 8 * workers) & (steps >= 8)
+    yield _rows(
+        _set(whole, streamed=True), uneven & (through_registers == 0) & (whole["on_matrix_units"] * work.can_stream > 0)
+    )

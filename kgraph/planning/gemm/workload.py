@@ -1,0 +1,41 @@
+"""A product as the planner sees it, whether it is a GEMM or a convolution."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from kgraph.dtypes import DType
+
+
+class Operand(NamedTuple):
+    bytes: float  # that it has in memory
+    is_direct: bool  # the copy engine can move its tiles
+    along: str  # "m", "n" or "k": the axis along which it is contiguous
+
+
+@dataclass(frozen=True)
+class Workload:
+    family: str
+    batch: int
+    m: int
+    n: int
+    k: int
+    dtype: DType
+    out_dtype: DType
+    a: Operand
+    b: Operand
+    out: Operand
+    read_tiles: int = 0  # like the output, that the epilogue loads
+    has_activation: bool = False
+    can_pack: bool = True
+    can_stream: bool = True
+    is_symbolic: bool = False  # then its sizes are only typical ones
+    deterministic: bool = False
+    workspace_limit: int | None = None
+
+    def counts(self, columns: Mapping[str, Any]) -> tuple[Any, Any, Any]:
+        """How many tiles each candidate has along m, n and k."""
+        m, n, k = (-(-getattr(self, axis) // columns[f"tile_{axis}"]) for axis in "mnk")
+        return m, n, k
