@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from kgraph.graph.expr import ref
     from kgraph.graph.kernel import KernelGraph
     from kgraph.io import load, save
+    from kgraph.planning.conv import Conv
     from kgraph.planning.fmha import Problem as Attention
     from kgraph.planning.gemm import Gemm
     from kgraph.planning.plan import Plan
@@ -25,6 +26,7 @@ __all__ = [
     "Analysis",
     "Attention",
     "CheckError",
+    "Conv",
     "Finding",
     "Gemm",
     "KGraphError",
@@ -58,6 +60,7 @@ _HOMES = {
     "graph.expr": ("ref",),
     "graph.kernel": ("KernelGraph",),
     "io": ("load", "save"),
+    "planning.conv": ("Conv",),
     "planning.gemm": ("Gemm",),
     "planning.plan": ("Plan",),
     "sim.findings": ("CheckError", "Finding"),

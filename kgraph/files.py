@@ -1,4 +1,4 @@
-"""Writing files so that a reader never sees half of one, and a failure leaves the old one whole; the cache."""
+"""Reading text of bounded size; writing files so that a failure leaves the old one whole; the cache."""
 
 from __future__ import annotations
 
@@ -8,8 +8,31 @@ import os
 import uuid
 from os import PathLike
 from pathlib import Path
+from typing import BinaryIO
 
-from kgraph.errors import ArgumentError, require
+from kgraph.errors import ArgumentError, LimitError, require
+
+MAX_TEXT_BYTES = 512 * 2**20
+
+
+def read_text(path: str | PathLike[str]) -> str:
+    try:
+        with Path(path).open("rb") as stream:
+            _check_length(path, os.fstat(stream.fileno()).st_size)
+            return decode_text(stream, path)
+    except OSError as error:
+        raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
+
+
+def decode_text(stream: BinaryIO, name: object) -> str:
+    content = stream.read(MAX_TEXT_BYTES + 1)
+    _check_length(name, len(content))
+    return content.decode("utf-8-sig", errors="replace")
+
+
+def _check_length(name: object, length: int) -> None:
+    if length > MAX_TEXT_BYTES:
+        raise LimitError(f"{name} is longer than the limit of {MAX_TEXT_BYTES >> 20} MiB; grep the lines that you need")
 
 
 def write_atomically(path: str | PathLike[str], content: bytes | str) -> None:

@@ -8,6 +8,7 @@ import typer
 
 from kgraph.cli.attention import attention
 from kgraph.cli.bench import bench
+from kgraph.cli.conv import SETTINGS, conv
 from kgraph.cli.files import analyze, check, emit
 from kgraph.cli.gemm import gemm
 from kgraph.cli.select import select
@@ -16,8 +17,8 @@ from kgraph.errors import KGraphError
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.callback()(lambda: None)
 app.info.help = "Plan, check and run GPU kernels as graphs."
-for command in (gemm, attention, select, check, analyze, emit, bench):
-    app.command()(command)
+for command in (gemm, conv, attention, select, check, analyze, emit, bench):
+    app.command(context_settings=SETTINGS if command is conv else None)(command)
 
 
 def main() -> None:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import json
 import re
-import sys
 import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from kgraph.cli.logs import Questions, first_places, read_log
 from kgraph.errors import ArgumentError
 from kgraph.planning.gemm import Gemm
 from kgraph.planning.selection import Explanation, Hardware, load_tensile
@@ -28,7 +27,6 @@ _PRODUCTS = {
     "mi325x": ("gfx942", 304, False),
     "mi355x": ("gfx950", 256, False),
 }
-_PLACES_SHOWN = 3
 
 
 def hardware_named(gpu: str, cu_count: int | None, is_apu: bool) -> Hardware:
@@ -40,14 +38,7 @@ def hardware_named(gpu: str, cu_count: int | None, is_apu: bool) -> Hardware:
     return Hardware(processor, count, is_apu or apu)
 
 
-@dataclass
-class Questions:
-    problems: dict[Gemm, list[str]] = field(default_factory=dict)  # each with the lines that ask for it
-    errors: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-
-def questions(words: Sequence[str], options: dict[str, Any]) -> Questions:
+def questions(words: Sequence[str], options: dict[str, Any]) -> Questions[Gemm]:
     if all(re.fullmatch("[0-9]{1,19}", word) for word in words):
         trans = options.pop("trans", "NN").upper()
         if len(words) != 3:
@@ -56,18 +47,14 @@ def questions(words: Sequence[str], options: dict[str, Any]) -> Questions:
             raise ArgumentError(f"--trans is NN, NT, TN or TT, not {trans}")
         m, n, k = map(int, words)
         return Questions({Gemm.from_blas(trans[0], trans[1], m, n, k, **options): []})
-    asked, others = Questions(), 0
+    asked, others = Questions[Gemm](), 0
     unknown: dict[str, None] = {}
     for word in words:
-        origin, text = _log(word)
+        is_line = re.search(r"-bench\S*\s+-", word)
+        origin, text = ("", word) if is_line else read_log(word, "three whole sizes, a bench line in quotes, or a log")
         for line in read_bench_lines(text.splitlines()):
-            place = f"{origin}line {line.number}"
-            if line.problem:
-                asked.problems.setdefault(line.problem, []).append(place)
-            elif line.error:
-                asked.errors.append(f"{place}: {line.error}")
-            else:
-                others += 1
+            asked.add(f"{origin}line {line.number}", [line.problem] if line.problem else [], line.error)
+            others += not (line.problem or line.error)
             unknown |= dict.fromkeys(line.unknown_flags)
     if options:
         raise ArgumentError(f"--{next(iter(options)).replace('_', '-')} goes with sizes; a bench line states its own")
@@ -81,19 +68,9 @@ def questions(words: Sequence[str], options: dict[str, Any]) -> Questions:
     return asked
 
 
-def _log(word: str) -> tuple[str, str]:
-    """What to put before a line's number, and the text."""
-    if re.search(r"-bench\S*\s+-", word):
-        return "", word
-    try:
-        content = sys.stdin.buffer.read() if word == "-" else Path(word).read_bytes()
-    except OSError as error:
-        wanted = "three whole sizes, a bench line in quotes, or a log"
-        raise ArgumentError(f"cannot read {word}: {error.strerror}; expected {wanted}") from None
-    return "" if word == "-" else f"{word}, ", content.decode("utf-8-sig", errors="replace")
-
-
-def report(asked: Questions, logic: Sequence[Path], hardware: Hardware, skip_unsupported: bool, as_json: bool) -> None:
+def report(
+    asked: Questions[Gemm], logic: Sequence[Path], hardware: Hardware, skip_unsupported: bool, as_json: bool
+) -> None:
     with warnings.catch_warnings(record=True) as skipped:
         library = load_tensile(logic, skip_unsupported=skip_unsupported)
     answers = [
@@ -104,10 +81,8 @@ def report(asked: Questions, logic: Sequence[Path], hardware: Hardware, skip_uns
         print(json.dumps({"hardware": vars(hardware), "answers": answers, "errors": asked.errors}, indent=2))
     elif answers:
         print("\n\n".join("\n".join(_lines(answer, hardware)) for answer in answers))
-    for note in (*(warning.message for warning in skipped), *asked.notes):
-        print(f"note: {note}", file=sys.stderr)
-    for error in asked.errors:
-        print(f"error: {error}", file=sys.stderr)
+    asked.notes[:0] = [str(warning.message) for warning in skipped]
+    asked.print_remarks()
 
 
 def _answer(query: Query, explanation: Explanation, places: list[str]) -> dict[str, Any]:
@@ -131,8 +106,7 @@ def _lines(answer: dict[str, Any], hardware: Hardware) -> Iterator[str]:
     types = "/".join(dict.fromkeys(problem[f"{tensor}_type"] for tensor in ("a", "b", "out")))
     yield f"GEMM {'NT'[problem['trans_a']]}{'NT'[problem['trans_b']]} {sizes}, {types}, on {hardware}"
     if places:
-        hidden = len(places) - _PLACES_SHOWN
-        yield f"  asked at     {'; '.join(places[:_PLACES_SHOWN])}" + f" and {hidden} more" * (hidden > 0)
+        yield f"  asked at     {first_places(places)}"
     if solution:
         yield f"  solution     {solution['position']} of {solution['file']}"
         yield f"  name         {solution['name'] or '(none in the file)'}"

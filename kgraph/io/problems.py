@@ -10,16 +10,19 @@ from kgraph.io.document import expect, expect_keys
 from kgraph.io.records import decode_at, decode_record, encode_record
 from kgraph.lang.formulas import Formula
 from kgraph.planning import fmha
+from kgraph.planning.conv import Conv
 from kgraph.planning.fmha.fields import ENUMERATIONS
 from kgraph.planning.fmha.programs import traced
 from kgraph.planning.gemm import Gemm
 
-_PROBLEMS: dict[str, type] = {"Gemm": Gemm, "Attention": fmha.Problem}
+_PROBLEMS: dict[str, type] = {"Gemm": Gemm, "Conv": Conv, "Attention": fmha.Problem}
 _MODS = {"score_mod": Formula | None, "mask_mod": Formula | None}
 
 
 def _loose_fields(kind: type) -> dict[str, Any]:
     """The types of the fields that accept more than they hold."""
+    if kind is Conv:
+        return {}
     if kind is Gemm:
         return {"batch": tuple[Any, ...]}
     choices = {field.name: ENUMERATIONS[field.name] for field in fields(kind) if field.name in ENUMERATIONS}
@@ -29,7 +32,7 @@ def _loose_fields(kind: type) -> dict[str, Any]:
 def encode_problem(problem: Any) -> dict[str, Any]:
     if isinstance(problem, fmha.Problem):
         problem = replace(problem, score_mod=traced(problem.score_mod, True), mask_mod=traced(problem.mask_mod, False))
-    else:
+    elif isinstance(problem, Gemm):
         problem = replace(problem, batch=problem.batch_shape or 1)
     name = next(name for name, kind in _PROBLEMS.items() if isinstance(problem, kind))
     return {"is": name, **encode_record(problem, **_loose_fields(_PROBLEMS[name]))}

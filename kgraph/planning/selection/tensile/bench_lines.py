@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from kgraph.dtypes import DType, as_dtype
 from kgraph.errors import ArgumentError, KGraphError
 from kgraph.planning.gemm import Gemm, Mode
+from kgraph.planning.logs import joined_lines
 
 _COMMAND = re.compile(r"(rocblas|hipblaslt)-bench(?:\.exe)?[\"']?\s+(-[^#|<>;&]*)", re.IGNORECASE)
 _FLAG = re.compile(r"--?[A-Za-z]\w*")
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _SYNONYMS = {"--transposeA": "--transA", "--transposeB": "--transB", "--function": "-f", "--precision": "-r"}
 _SYNONYMS |= {"--sizem": "-m", "--sizen": "-n", "--sizek": "-k", "--batch": "--batch_count"}
 _SYNONYMS |= {"--user_allocated_workspace": "--workspace"}
@@ -48,7 +48,7 @@ class BenchLine(NamedTuple):
 
 def read_bench_lines(lines: Iterable[str]) -> Iterator[BenchLine]:
     """Each bench command in a log. Other lines are passed over, and a bad command does not stop the rest."""
-    for number, line in _joined(lines):
+    for number, line in joined_lines(lines, _FLAG):
         if command := _COMMAND.search(line):
             try:
                 flags = _Flags(command[2])
@@ -56,17 +56,6 @@ def read_bench_lines(lines: Iterable[str]) -> Iterator[BenchLine]:
                 yield BenchLine(number, problem, unknown_flags=flags.unread() if problem else ())
             except KGraphError as error:
                 yield BenchLine(number, error=str(error))
-
-
-def _joined(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
-    """A line that ends in a backslash goes on in the next, and so does one whose next starts with a flag."""
-    start, parts = 1, [""]
-    for number, line in enumerate((_COLOUR.sub("", line).strip() for line in lines), 1):
-        if not (parts[-1].endswith("\\") or (parts[-1] and _FLAG.fullmatch(line.partition(" ")[0]))):
-            yield start, " ".join(part.removesuffix("\\") for part in parts)
-            start, parts = number, []
-        parts.append(line)
-    yield start, " ".join(part.removesuffix("\\") for part in parts)
 
 
 class _Flags:

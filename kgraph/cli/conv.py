@@ -1,0 +1,46 @@
+"""`kgraph conv`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+# A driver line that is pasted without quotes arrives as arguments, so no option here may be named like its flags.
+SETTINGS = {"ignore_unknown_options": True}
+_PROBLEM = (
+    "N C H W K Y X (1D: N C W K X; 3D: N C D H W K Z Y X); or a MIOpenDriver line; "
+    "or logs of such lines (- is standard input)."
+)
+_PER_AXIS = "With sizes: one number, or one for each axis, such as 2x1."
+_DIRECTION = "With sizes: forward (the default), backward_data, backward_weights or all."
+_LAYOUT = "With sizes: NHWC (the default), NCHW or CHWN; or three with commas, for x, w and y."
+
+
+def conv(
+    problem: Annotated[list[str], Argument(help=_PROBLEM)],
+    stride: Annotated[str | None, Option(help=_PER_AXIS)] = None,
+    padding: Annotated[str | None, Option(help=_PER_AXIS)] = None,
+    dilation: Annotated[str | None, Option(help=_PER_AXIS)] = None,
+    groups: Annotated[int | None, Option(help="With sizes: how many groups the channels form.")] = None,
+    direction: Annotated[str | None, Option(help=_DIRECTION)] = None,
+    layout: Annotated[str | None, Option(help=_LAYOUT)] = None,
+    dtype: Annotated[str | None, Option(help="With sizes: f16 (the default), bf16 or f32.")] = None,
+    transposed: Annotated[bool, Option("--transposed", help="With sizes: a transposed convolution.")] = False,
+    output_padding: Annotated[str | None, Option(help="With --transposed: how much longer y is.")] = None,
+    db: Annotated[list[Path] | None, Option(help="A MIOpen find-db or perf-db, as text. May be repeated.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the reports as JSON.")] = False,
+) -> None:
+    """Show each distinct convolution as a GEMM, with what MIOpen recorded for it."""
+    from kgraph.cli.conv_questions import questions
+    from kgraph.cli.conv_reports import print_reports, report
+    from kgraph.planning.conv import Database
+
+    options = {"stride": stride, "padding": padding, "dilation": dilation, "output_padding": output_padding}
+    options |= {"direction": direction, "layout": layout, "dtype": dtype}
+    given = options | {"groups": groups, "transposed": transposed or None}
+    asked = questions(problem, {name: value for name, value in given.items() if value is not None})
+    database = Database(*db) if db else None
+    asked.errors += [] if database is None else database.errors
+    print_reports([report(problem, places, database) for problem, places in asked.problems.items()], asked, as_json)
+    if asked.errors:
+        raise Exit(2)

@@ -1,0 +1,65 @@
+"""What `kgraph conv` prints."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from kgraph.cli.logs import Questions, first_places
+from kgraph.planning.conv import Conv, Database, database_key
+from kgraph.planning.conv.problem import crossed
+
+
+def report(problem: Conv, places: list[str], database: Database | None) -> dict[str, Any]:
+    """All that is said of one problem, as JSON's types."""
+    found = {
+        "name": str(problem),
+        "problem": asdict(problem),
+        "lines": places,
+        "shapes": problem.shapes,
+        "gemm": problem.gemm._asdict(),
+        "flops": problem.flops,
+    }
+    if database is not None:
+        recorded = database.lookup(problem)._asdict()
+        entries = {kind: [entry._asdict() for entry in entries] for kind, entries in recorded.items()}
+        found["miopen"] = {"key": database_key(problem), **entries}
+    return found
+
+
+def print_reports(reports: list[dict[str, Any]], asked: Questions[Conv], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps({"reports": reports, "errors": asked.errors}, indent=2))
+    elif reports:
+        print("\n\n".join(map(_text, reports)))
+    asked.print_remarks()
+
+
+def _text(report: dict[str, Any]) -> str:
+    return "\n".join([f"conv {report['name']}", *(f"  {label:<13}{text}" for label, text in _rows(report))])
+
+
+def _rows(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    if report["lines"]:
+        yield "asked at", first_places(report["lines"])
+    yield "tensors", ", ".join(f"{name} {crossed(shape)}" for name, shape in report["shapes"].items())
+    gemm = report["gemm"]
+    yield (
+        "GEMM",
+        "M {m}, N {n}, K {k}".format_map(gemm) + f", in each of {gemm['groups']} groups" * (gemm["groups"] > 1),
+    )
+    yield "work", f"{report['flops'] / 1e9:.4g} GFLOP"
+    if "miopen" in report:
+        yield from _recorded_rows(**report["miopen"])
+
+
+def _recorded_rows(key: str, timings: list[dict[str, Any]], tunings: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
+    yield "MIOpen key", key + ": nothing recorded" * (not (timings or tunings))
+    for timing in timings:
+        yield "find-db", "{time_ms:g} ms, {solver}, workspace {workspace_bytes:,} bytes ({file})".format_map(timing)
+    for tuning in tunings:
+        values = tuning["parameters"]
+        text = values if isinstance(values, str) else ",".join(map(str, values))
+        yield "perf-db", f"{tuning['solver']}: {text} ({tuning['file']})"

@@ -1,0 +1,140 @@
+"""MIOpen's find-db, which holds the times of its solvers, and its perf-db, which holds their tuned parameters."""
+
+from __future__ import annotations
+
+import math
+import re
+import reprlib
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import NamedTuple
+
+from kgraph.dtypes import DType
+from kgraph.errors import ArgumentError, FormatError
+from kgraph.files import read_text
+from kgraph.graph.sizes import is_symbolic
+from kgraph.planning.conv.problem import Conv, Direction, Layout, crossed
+
+_TYPES = {DType.F64: "FP64", DType.F32: "FP32", DType.F16: "FP16", DType.F8: "FP8"}
+_TYPES |= {DType.I8: "INT8", DType.I32: "INT32"}
+_DIRECTIONS = dict(zip(Direction, "FBW", strict=True))
+
+_MAX_DAMAGED = 100
+_ALGORITHM = "miopenConvolution"
+_TIME = r"-?[0-9]{1,20}(?:\.[0-9]{0,20})?(?:[eE][-+]?[0-9]{1,2})?"
+# In older files the algorithm comes first as well, and a cache key last.
+_TIMING = rf"(?:\w+:(?=[A-Za-z]\w*,))?(\w+)[:,]({_TIME}),([0-9]{{1,20}}),(\w+)(?:,[^;=]*)?"
+_TUNING = r"(\w+):([^;=]*)"
+_FIND_RECORD, _PERF_RECORD = (re.compile(rf"[0-9][\w-]*=(?:{entry}(?:;|$))++") for entry in (_TIMING, _TUNING))
+_NUMBERS = re.compile("-?[0-9]{1,19}(?:,-?[0-9]{1,19})*+")
+
+
+class Timing(NamedTuple):
+    solver: str
+    time_ms: float
+    workspace_bytes: int
+    algorithm: str
+    file: str
+
+
+class Tuning(NamedTuple):
+    """`parameters` are numbers, or else the whole text, such as a kernel id."""
+
+    solver: str
+    parameters: tuple[int, ...] | str
+    file: str
+
+
+class Recorded(NamedTuple):
+    """The timings come fastest first."""
+
+    timings: list[Timing]
+    tunings: list[Tuning]
+
+
+class _Record(NamedTuple):
+    entries: str
+    is_find: bool
+    file: str
+
+
+class Database:
+    """Find-db and perf-db files, in any mix. Damaged lines are left out, and listed in `errors`."""
+
+    def __init__(self, *paths: str | PathLike[str]) -> None:
+        self.errors: list[str] = []
+        self._records: dict[str, list[_Record]] = {}
+        for path in dict.fromkeys(map(Path, paths)):
+            self._read(path)
+
+    def __len__(self) -> int:
+        """How many keys there are."""
+        return len(self._records)
+
+    def lookup(self, problem: Conv) -> Recorded:
+        timings, tunings = [], []
+        for entries, is_find, file in (record for key in _keys(problem) for record in self._records.get(key, ())):
+            if is_find:
+                for solver, time, workspace, algorithm in re.findall(_TIMING, entries):
+                    timings.append(Timing(solver, float(time), int(workspace), algorithm, file))
+            else:
+                tunings += [Tuning(solver, _parameters(text), file) for solver, text in re.findall(_TUNING, entries)]
+        timings.sort(key=lambda timing: timing.time_ms if timing.time_ms >= 0 else math.inf)  # negative: not measured
+        return Recorded(timings, tunings)
+
+    def _read(self, path: Path) -> None:
+        text, file = read_text(path), path.name
+        if text.startswith("SQLite format 3"):
+            raise FormatError(
+                f"{path} is an SQLite database, and kgraph reads only text; "
+                "use a *.db.txt or *.udb.txt file, or convert this one with MIOpen's sqlite2txt"
+            )
+        errors, has_records = [], False
+        for number, line in enumerate(map(str.strip, text.splitlines()), 1):
+            is_find = _ALGORITHM in line or "fdb." in file
+            if (_FIND_RECORD if is_find else _PERF_RECORD).fullmatch(line):
+                key, _, entries = line.partition("=")
+                self._records.setdefault(key, []).append(_Record(entries, is_find, file))
+                has_records = True
+            elif line and not line.startswith("#"):
+                values = "time_ms,workspace_bytes,algorithm" if is_find else "parameters"
+                errors.append(f"{path}, line {number}: expected KEY=solver:{values};... but found {reprlib.repr(line)}")
+                if len(errors) > _MAX_DAMAGED:
+                    raise FormatError(f"{errors[0]}; with over {_MAX_DAMAGED} such lines, it is no find-db or perf-db")
+        if errors and not has_records:
+            raise FormatError(f"{errors[0]}; no line is a record of a find-db or perf-db")
+        self.errors += errors
+
+
+def database_key(problem: Conv) -> str:
+    """The key under which MIOpen files a problem. It has a 1D problem as a 2D one of height 1."""
+    if is_symbolic(problem.n):
+        raise ArgumentError(f"a database key needs a number for n, not {problem.n}")
+    p = problem.plain()
+    rank = max(p.rank, 2)
+
+    def axes(values: tuple[int, ...], neutral: int = 1) -> tuple[int, ...]:
+        return (neutral,) * (rank - p.rank) + values
+
+    order = 1 if p.direction is Direction.FORWARD else -1  # x and y trade places in both backward directions
+    source, result = [(p.c, *axes(p.size)), (p.k, *axes(p.out_size))][::order]
+    layouts = p.layout[:1] if set(p.layout) == {Layout.CHANNELS_FIRST} else p.layout[::order]
+    fields = (
+        *(*source, crossed(axes(p.filter)), *result, p.n),
+        *map(crossed, (axes(p.padding, 0), axes(p.stride), axes(p.dilation))),
+        *(int(p.bias), *(layout.letters(rank) for layout in layouts)),
+        *(_TYPES.get(p.dtype, p.dtype.upper()), _DIRECTIONS[p.direction]),
+    )
+    return "-".join(map(str, fields)) + f"_g{p.groups}" * (p.groups != 1)
+
+
+def _keys(problem: Conv) -> list[str]:
+    """A convolution's record also serves it with a bias. An int8 one may have a wider result, which no Conv states."""
+    keys = [database_key(replace(problem, bias=bias)) for bias in (problem.bias, False)]
+    wider = [key.replace("-INT8-", f"-INT8INT8{result}-") for key in keys for result in ("INT32", "FP32")]
+    return list(dict.fromkeys(keys + wider))
+
+
+def _parameters(text: str) -> tuple[int, ...] | str:
+    return tuple(map(int, text.split(","))) if _NUMBERS.fullmatch(text) else text
