@@ -155,9 +155,18 @@ def test_lookup(databases):
     assert database.lookup(replace(PROBLEM, n=2)) == ([], []) and not database.errors
 
 
-def test_an_int8_record_may_have_a_wider_result(tmp_path):
-    (tmp_path / "db").write_text("4-8-8-1x1-4-8-8-1-0x0-1x1-1x1-0-NCHW-INT8INT8INT32-F=Dot:8")
-    assert conv.Database(tmp_path / "db").lookup(kg.Conv(1, 4, 4, 8, 1, dtype="i8", layout="NCHW")).tunings
+@pytest.mark.parametrize(
+    "line, key",
+    [
+        ("convint8 -n 1 -c 4 -k 4 -y 1 -x 1 -F 1", "4-32-32-1x1-4-32-32-1-0x0-1x1-1x1-0-NCHW-INT8INT8INT32-F"),
+        ("conv -n 7 -W 20 -x 4 -q 1 -v 2 -F 2", "2x32x30x10x1x3x4x1x3x7x0x1x0x1x2x0x1x1x0x0x1xNCHWxFP32xB"),
+        ("conv -c 4 -g 2 -I NHWC -F 1", "2x4x32x32x1x3x3x1x32x100x0x0x0x1x1x1x1x1x1x0x2xNHWCxFP32xF"),
+        ("conv -_ 3 -! 9 -@ 2 -$ 4 -# 5 -^ 6 -F 1", "3x3x32x32x9x3x3x2x32x100x0x0x4x1x1x5x1x1x6x0x1xNCDHWxFP32xF"),
+    ],
+)
+def test_other_forms_of_a_key(tmp_path, line, key):
+    (tmp_path / "db").write_text(f"{key}=Solver:8")
+    assert conv.Database(tmp_path / "db").lookup(*kg.Conv.from_miopen(line)).tunings == [("Solver", (8,), "db")]
 
 
 def test_files_that_are_not_text_databases(tmp_path):

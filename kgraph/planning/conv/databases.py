@@ -5,16 +5,19 @@ from __future__ import annotations
 import math
 import re
 import reprlib
+from collections.abc import Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from kgraph.dtypes import DType
 from kgraph.errors import ArgumentError, FormatError
 from kgraph.files import read_text
 from kgraph.graph.sizes import is_symbolic
 from kgraph.planning.conv.problem import Conv, Direction, Layout, crossed
+
+T = TypeVar("T")
 
 _TYPES = {DType.F64: "FP64", DType.F32: "FP32", DType.F16: "FP16", DType.F8: "FP8"}
 _TYPES |= {DType.I8: "INT8", DType.I32: "INT32"}
@@ -113,27 +116,51 @@ def database_key(problem: Conv) -> str:
         raise ArgumentError(f"a database key needs a number for n, not {problem.n}")
     p = problem.plain()
     rank = max(p.rank, 2)
-
-    def axes(values: tuple[int, ...], neutral: int = 1) -> tuple[int, ...]:
-        return (neutral,) * (rank - p.rank) + values
-
-    order = 1 if p.direction is Direction.FORWARD else -1  # x and y trade places in both backward directions
-    source, result = [(p.c, *axes(p.size)), (p.k, *axes(p.out_size))][::order]
-    layouts = p.layout[:1] if set(p.layout) == {Layout.CHANNELS_FIRST} else p.layout[::order]
+    source, result = ((p.shapes[name][1], *_widened(p.shapes[name][2:], rank)) for name in _as_read(p, "xy"))
+    layouts = p.layout[:1] if set(p.layout) == {Layout.CHANNELS_FIRST} else _as_read(p, p.layout)
     fields = (
-        *(*source, crossed(axes(p.filter)), *result, p.n),
-        *map(crossed, (axes(p.padding, 0), axes(p.stride), axes(p.dilation))),
-        *(int(p.bias), *(layout.letters(rank) for layout in layouts)),
-        *(_TYPES.get(p.dtype, p.dtype.upper()), _DIRECTIONS[p.direction]),
+        *(*source, crossed(_widened(p.filter, rank)), *result, p.n),
+        *map(crossed, (_widened(p.padding, rank, 0), _widened(p.stride, rank), _widened(p.dilation, rank))),
+        *(int(p.bias), *(layout.letters(rank) for layout in layouts), *_type_and_direction(p)),
     )
     return "-".join(map(str, fields)) + f"_g{p.groups}" * (p.groups != 1)
 
 
+def _column_key(p: Conv, flat_step: int) -> str:
+    """The key of a perf-db that has SQLite's columns. `flat_step` is the stride and dilation in depth of 2D."""
+    rank = max(p.rank, 2)
+
+    def depth_last(values: Sequence[int], neutral: int = 1, flat: int = 1) -> tuple[int, ...]:
+        return (*_widened(values, rank, neutral)[-2:], values[0] if rank == 3 else flat)
+
+    source, result = (p.shapes[name] for name in _as_read(p, "xy"))
+    fields = (
+        *(rank, source[1], *depth_last(source[2:]), *depth_last(p.filter), result[1], p.n),
+        *(*depth_last(p.padding, 0, 0), *depth_last(p.stride, 1, flat_step), *depth_last(p.dilation, 1, flat_step)),
+        *(int(p.bias), p.groups, _as_read(p, p.layout)[0].letters(rank), *_type_and_direction(p)),
+    )
+    return "x".join(map(str, fields))
+
+
 def _keys(problem: Conv) -> list[str]:
     """A convolution's record also serves it with a bias. An int8 one may have a wider result, which no Conv states."""
-    keys = [database_key(replace(problem, bias=bias)) for bias in (problem.bias, False)]
-    wider = [key.replace("-INT8-", f"-INT8INT8{result}-") for key in keys for result in ("INT32", "FP32")]
+    variants = [replace(problem.plain(), bias=bias) for bias in (problem.bias, False)]
+    keys = [key for p in variants for key in (database_key(p), _column_key(p, 0), _column_key(p, 1))]
+    wider = [key.replace("INT8", f"INT8INT8{result}") for key in keys for result in ("INT32", "FP32")]
     return list(dict.fromkeys(keys + wider))
+
+
+def _as_read(problem: Conv, from_x_to_y: Sequence[T]) -> Sequence[T]:
+    """In a key, x and y trade places for both backward directions."""
+    return from_x_to_y if problem.direction is Direction.FORWARD else from_x_to_y[::-1]
+
+
+def _widened(values: Sequence[int], rank: int, neutral: int = 1) -> tuple[int, ...]:
+    return (*[neutral] * (rank - len(values)), *values)
+
+
+def _type_and_direction(problem: Conv) -> tuple[str, str]:
+    return _TYPES.get(problem.dtype, problem.dtype.upper()), _DIRECTIONS[problem.direction]
 
 
 def _parameters(text: str) -> tuple[int, ...] | str:
