@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from kgraph import lang, passes, transforms
     from kgraph.analysis.report import Analysis
     from kgraph.api.attention import append_kv, attention, attention_packed, attention_paged
+    from kgraph.api.conv import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
     from kgraph.api.graphs import analyze, check, compile, emit, plan, simulate
     from kgraph.api.matmul import matmul
     from kgraph.graph.expr import ref
@@ -39,6 +40,12 @@ __all__ = [
     "attention_paged",
     "check",
     "compile",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
     "emit",
     "lang",
     "load",
@@ -55,6 +62,7 @@ __all__ = [
 _HOMES = {
     "analysis.report": ("Analysis",),
     "api.attention": ("Attention", "append_kv", "attention", "attention_packed", "attention_paged"),
+    "api.conv": ("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
     "api.graphs": ("analyze", "check", "compile", "emit", "plan", "simulate"),
     "api.matmul": ("matmul",),
     "graph.expr": ("ref",),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import reduce
@@ -159,11 +160,13 @@ def _by_engine(indexer: Indexer, scopes: Scopes, sizes: Mapping[str, Any], op: i
     graph, box_map = indexer.graph, indexer.graph.control[op].tensor_map
     item, sector = graph.kernel.parameter(box_map.parameter).dtype.bytes, target_of(graph).sector_bytes
     corner = [index.substitute(scopes.of[op].values) for index in indexer.box_corner(op)]
-    lines = box_map.box[1] if len(corner) > 1 else 1
+    lines = math.prod(box_map.box[1:])
     values, weights = _sampled(scopes, sizes, op, corner, lines)
     lengths, strides = ([value_of(x, values) for x in part] for part in (box_map.sizes, box_map.strides))
     first, *others = (np.broadcast_to(evaluate(index, values), (len(weights), 1, 1)) for index in corner)
-    others = [index + np.arange(lines) * (axis == 0) for axis, index in enumerate(others)]
+    others = [
+        index + walk.ravel() for index, walk in zip(others, np.broadcast_arrays(*box_map.offsets()[1:]), strict=True)
+    ]
     is_store = isinstance(graph.control[op], ops.StoreTileFromLDS)
     begin, end, inside = first, first + box_map.box[0], np.ones((1, 1, lines), bool)
     if is_store:

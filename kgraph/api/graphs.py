@@ -13,10 +13,11 @@ from kgraph.errors import ArgumentError
 from kgraph.graph.kernel import KernelGraph
 from kgraph.passes import Pipeline, default_pipeline
 from kgraph.planning import fmha
+from kgraph.planning.conv import Conv
 from kgraph.planning.gemm import Gemm
 from kgraph.planning.gemm.choice import Wishes
-from kgraph.planning.gemm.planner import plan_gemm
 from kgraph.planning.plan import CompiledKernel, Plan
+from kgraph.planning.problems import plan_problem
 from kgraph.planning.stage import Stage
 from kgraph.runtime.arrays import CPU, describe, library_of
 from kgraph.sim.findings import CheckError, Finding
@@ -101,7 +102,7 @@ def analyze(graph: KernelGraph, sizes: Sizes | None = None, target: str | None =
 
 
 def plan(
-    problem: Gemm | fmha.Problem | KernelGraph,
+    problem: Gemm | Conv | fmha.Problem | KernelGraph,
     target: str | None = None,
     *,
     tile: Sequence[int] | None = None,
@@ -117,16 +118,18 @@ def plan(
     `tile`, `num_stages`, `split_k` and `pipeline` force choices, and `id` forces them all. Otherwise a selection
     `library` is consulted first, and then a `ranker`; the default is the analytical model.
     """
-    if isinstance(problem, Gemm):
+    if isinstance(problem, Gemm | Conv):
         wishes = Wishes(tile, num_stages, split_k, id, pipeline, library, ranker)
-        planned = plan_gemm(problem, get_target(target or DEFAULT_TARGET), wishes)
+        planned = plan_problem(problem, target, wishes)
         for stage in planned.stages:
             stage._shared()  # so that a kernel that cannot be lowered is refused now
         return planned
     if not isinstance(problem, fmha.Problem | KernelGraph):
-        raise ArgumentError(f"kg.plan takes a kg.Gemm, a kg.Attention or a KernelGraph, not {type(problem).__name__}")
+        raise ArgumentError(f"kg.plan takes a Gemm, Conv, Attention or KernelGraph, not {type(problem).__name__}")
     if any(choice is not None for choice in (split_k, id, library, ranker)):
-        raise ArgumentError("split_k, id, library and ranker are for a kg.Gemm; attention splits by its num_splits")
+        raise ArgumentError(
+            "split_k, id, library and ranker are for a Gemm or a Conv; attention splits by its num_splits"
+        )
     if isinstance(problem, fmha.Problem):
         return plan_attention(problem, target, tile, num_stages, pipeline)
     if tile is not None:

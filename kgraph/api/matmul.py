@@ -13,11 +13,10 @@ import numpy as np
 from kgraph.dtypes import DType
 from kgraph.errors import ArgumentError
 from kgraph.planning.gemm.choice import Wishes
-from kgraph.planning.gemm.planner import plan_gemm
 from kgraph.planning.gemm.problem import NARROW_DTYPES, Gemm
 from kgraph.planning.plan import PreparedCall
+from kgraph.planning.problems import plan_problem
 from kgraph.runtime.arrays import Form, common_device, describe, library_of
-from kgraph.targets import DEFAULT_TARGET, get_target
 
 
 def matmul(
@@ -51,7 +50,7 @@ def matmul(
         raise ArgumentError(f"beta is {beta}, but there is no c for it to scale")
     if scale_a is not None or scale_b is not None:
         alpha, scale_a, scale_b = _scales(alpha, scale_a, scale_b)
-    arrays, forms, addresses = [], [], []
+    arrays, forms, addresses, tracked = [], [], [], False
     for name, array in (
         ("a", a),
         ("b", b),
@@ -67,10 +66,18 @@ def matmul(
             arrays.append(array)
             forms.append((name, form))
             addresses.append(address)
+            tracked = tracked or getattr(array, "requires_grad", False)
     sides = tuple(tile) if isinstance(tile, list) else tile
     call, result = _prepare(
         tuple(forms), alpha != 1, activation and str(activation), target, sides, num_stages, split_k, id
     )
+    if tracked:
+        from kgraph.api.autograd import differentiable_matmul, wants_gradients
+
+        if wants_gradients():
+            forced = {"tile": tile, "num_stages": num_stages, "split_k": split_k, "id": id}
+            tensors = {name: array for (name, _), array in zip(forms, arrays, strict=True)}
+            return differentiable_matmul(tensors, alpha, beta, activation, target, forced)
     if out is None:
         library = library_of(a)
         arrays.append(out := library.empty(a, result.shape, result.dtype))
@@ -104,7 +111,7 @@ def _prepare(
     problem = Gemm(
         m, n, a.shape[-1], a.dtype, layout, batch=tuple(batch), out_dtype=result.dtype, deterministic=True, **terms
     )
-    plan = plan_gemm(problem, get_target(target or DEFAULT_TARGET), Wishes(*forced), storage)
+    plan = plan_problem(problem, target, Wishes(*forced), storage)
     return plan._for_forms(forms), result
 
 

@@ -16,6 +16,9 @@ _GPU_SUITES = (
     "attention",
     "attention-backward",
     "decode",
+    "conv",
+    "conv-data",
+    "conv-weights",
     "host",
 )
 _HELP = f"""Any of {", ".join(_GPU_SUITES)} (the default is all of those), and counters.
@@ -30,7 +33,7 @@ def bench(
     from rich.console import Console
     from rich.table import Table
 
-    from kgraph.bench import attention, gemm
+    from kgraph.bench import attention, conv, gemm
     from kgraph.bench.counters import counters
     from kgraph.bench.features import features
     from kgraph.bench.scaling import scaling
@@ -39,6 +42,7 @@ def bench(
     runners: dict[str, Any] = {"gemm-large": gemm.large, "gemm-skinny": gemm.skinny, "gemm-ragged": gemm.ragged}
     runners |= {"gemm-fused": gemm.fused, "host": gemm.host, "toolchain": toolchain, "features": features}
     runners |= {"attention": attention.forward, "attention-backward": attention.backward, "decode": attention.decode}
+    runners |= {"conv": conv.forward, "conv-data": conv.data, "conv-weights": conv.weights}
     listings: dict[str, Any] = {"counters": counters, "scaling": scaling}  # these have no peer
     if unknown := [name for name in suites or () if name not in runners | listings]:
         raise ArgumentError(f"no benchmark is called {', '.join(unknown)}; choose from {', '.join(runners | listings)}")

@@ -28,7 +28,8 @@ class CudaKernel(Walk):
         self._generated: dict[str, str] = {}  # wrappers whose text depends on an instruction's shape
         self._team = (0, graph.kernel.threads)  # the hardware barrier in use, and its thread count
         self.entry = self.source.identifier(f"{graph.kernel.name.removesuffix('_kernel')}_kernel")
-        head = f'extern "C" __global__ void __launch_bounds__({graph.kernel.threads}, {graph.kernel.resident}) {self.entry}('
+        bounds = f"__launch_bounds__({graph.kernel.threads}, {graph.kernel.resident})"
+        head = f'extern "C" __global__ void {bounds} {self.entry}('
         with self.source.block(head, *self._signature(), ")"):
             self._prologue()
             if target_of(graph).starts_launches_early:

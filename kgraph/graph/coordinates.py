@@ -102,7 +102,9 @@ class Solver:
             if needed is not None:
                 path[needed] = None
                 continue
-            if tag not in self.values:
+            if tag in self.values:
+                dead_ends.clear()  # one may have needed just this
+            else:
                 dead_ends.add(tag)
             del path[tag]
         if target not in self.values:

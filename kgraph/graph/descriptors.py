@@ -5,10 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from kgraph.errors import GraphError
 from kgraph.graph.expr import Expr
 
 SWIZZLE_SPANS = (128, 64, 32)
+LINE_BYTES = SWIZZLE_SPANS[0]
 CHUNK = 16  # the bytes that a swizzle moves as one
 
 
@@ -26,12 +29,20 @@ class TensorMap:
     strides: tuple[Expr, ...]  # in elements
     box: tuple[int, ...]
     swizzle: int  # the span in bytes, or 0
+    steps: tuple[int, ...] = ()  # between the elements of a box, where any is not 1
 
     def __post_init__(self) -> None:
         if not len(self.sizes) == len(self.strides) == len(self.box) or min(self.box, default=0) < 1:
             raise GraphError("a tensor map needs a size, a stride and a positive side of its box for each axis")
+        if len(self.steps) not in (0, len(self.box)) or min(self.steps, default=1) < 1:
+            raise GraphError("a tensor map needs a positive step for each axis, or none")
         if self.swizzle not in (*SWIZZLE_SPANS, 0):
             raise GraphError(f"a tensor map's swizzle is one of {(*SWIZZLE_SPANS, 0)}, not {self.swizzle}")
+
+    def offsets(self) -> list[np.ndarray]:
+        """For each axis, the indices of a box from its corner. Together they span an array, outermost axis first."""
+        counts = np.ogrid[tuple(slice(size) for size in reversed(self.box))][::-1]
+        return [count * step for count, step in zip(counts, self.steps or [1] * len(self.box), strict=True)]
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,13 @@ from typing import Any
 
 from kgraph import lang
 from kgraph.dtypes import DType
+from kgraph.graph.descriptors import LINE_BYTES
 from kgraph.graph.sizes import Size, size_symbol, tile_count
 from kgraph.kernels.activations import Activation
 from kgraph.kernels.products import Declarations, Tensors, TileProgram
 from kgraph.lang.program import Declaration
 
 M, N, K = map(size_symbol, "MNK")
-_LINE_BYTES = 128
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Matrices:
 
     def operand(self, name: str, kind: type[Declaration], packed: bool) -> Declarations:
         """A packed operand has a line along K for each of its rows or columns, filled out with zeros."""
-        batch, line = self.sizes()[0], _LINE_BYTES // self.dtype.bytes
+        batch, line = self.sizes()[0], LINE_BYTES // self.dtype.bytes
         if packed:
             return {f"{name}_packed": kind((*batch, M if name == "a" else N, tile_count(K, line) * line), self.dtype)}
         return {name: kind((*batch, M, K) if name == "a" else (*batch, K, N), self.dtype)}

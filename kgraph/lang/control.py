@@ -36,6 +36,11 @@ class Span:
         return pinned
 
     @property
+    def indices(self) -> Value:
+        """`rows` if it is pinned to them, and otherwise `columns`."""
+        return self.rows if self.axis == 0 else self.columns
+
+    @property
     def rows(self) -> Value:
         """The indices, as a column of row numbers."""
         return self.start + formula(position(0, self.size), (self.size, 1))

@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
-import numpy as np
-
-from kgraph.analysis.assumptions import Assumptions
 from kgraph.analysis.dataflow import Dataflow
-from kgraph.analysis.shared import byte_addresses
 from kgraph.dtypes import DType
 from kgraph.errors import NotApplicable
 from kgraph.graph import dims, edges, ops
-from kgraph.graph.descriptors import CHUNK, SWIZZLE_SPANS, TensorMap, swizzled
-from kgraph.graph.expr import TRUE, ZERO, Expr, ref
-from kgraph.graph.indexing import Indexer, positions
+from kgraph.graph.descriptors import CHUNK
+from kgraph.graph.expr import TRUE, ZERO, ref
+from kgraph.graph.indexing import Indexer
 from kgraph.graph.kernel import KernelGraph
 from kgraph.graph.parameters import Access
 from kgraph.passes.base import tile_level_pass
+from kgraph.passes.boxes import BOX_ALIGNMENT, tensor_mapping
 from kgraph.passes.channels import buffer_bytes, free_shared_bytes, innermost_copies
-from kgraph.targets import target_of
 from kgraph.transforms import remove_op
 from kgraph.transforms.arrangements import add_buffer, add_slots, swizzle_buffer
 from kgraph.transforms.editing import (
@@ -35,82 +30,15 @@ from kgraph.transforms.editing import (
 )
 from kgraph.transforms.loops import unrolled_loop
 
-_BOX_ALIGNMENT = 128
-
-
-class _Mapping(NamedTuple):
-    tensor_map: TensorMap
-    axes: list[int]  # the SubDimensions, in the map's order
-    along: int  # the tile axis that is contiguous
-
-
-def _tensor_mapping(indexer: Indexer, user: int, buffer: int, storing: bool = False) -> _Mapping:
-    """The tensor map that moves a tile just as the coordinate edges do, or the reason why there is none."""
-    graph = indexer.graph
-    target, parameter = target_of(graph), graph.parameter_of(user)
-    engine, name, item = target.copy_engine, parameter.name, parameter.dtype.bytes
-    if engine is None:
-        raise NotApplicable(f"{target.name} has no copy engine")
-    along, shape = indexer.contiguous_axis(user), graph.shape(user)
-    if along is None or parameter.storage.alignment < engine.alignment:
-        raise NotApplicable(f"the rows of {name} are not contiguous and aligned to {engine.alignment} bytes")
-    indices = _box_indices(indexer, user, along)
-    axes = list(indices)
-    sizes = tuple(map(indexer.size, axes))
-    strides = tuple(indexer.resolve(graph.coordinates[axis].stride) for axis in axes)
-    aligned = [indices[axes[0]] - positions(shape)[along], *strides[1:], *sizes[: 1 if storing else 0]]
-    if not all(Assumptions(graph.kernel).divides(engine.alignment // item, value) for value in aligned):
-        raise NotApplicable(f"tiles of {name} do not start, and end, on multiples of {engine.alignment} bytes")
-    if storing and any(index.lo < 0 for index in indices.values()):
-        raise NotApplicable(f"a store to {name} may start before the tensor does")
-    span, width = _box_arrangement(indexer, buffer, along)
-    box = (width, shape[1 - along], *[1] * len(axes))[: len(axes)]
-    if len(axes) > engine.max_rank or max(box) > engine.max_box or width * item % engine.alignment:
-        raise NotApplicable(f"a box of {box} from {name} is beyond the copy engine")
-    return _Mapping(TensorMap(name, sizes, strides, box, span), axes, along)
-
-
-def _box_indices(indexer: Indexer, user: int, along: int) -> dict[int, Expr]:
-    """Each tensor axis with its index: first the contiguous one, then the one that the tile's lines run down."""
-    graph, place = indexer.graph, positions(indexer.graph.shape(user))
-    every = indexer.indices(user, place)
-    indices = {tag: index for tag, index in every.items() if isinstance(graph.coordinates[tag], dims.SubDimension)}
-    strided = {*graph.coordinates.children(user, edges.Split), *graph.coordinates.parents(user, edges.Join)}
-    moving = []
-    for step in (place[axis] for axis in (along, 1 - along) if place[axis] is not ZERO):
-        users = [tag for tag, index in indices.items() if step in index.leaves]
-        if (
-            len(users) != 1
-            or any(p.op == "position" for p in (indices[users[0]] - step).leaves)
-            or strided != set(indices)
-        ):
-            raise NotApplicable(f"the tile of {graph.coordinates[user].name} is not a box of the tensor")
-        moving += users
-    return {tag: indices[tag] for tag in [*moving, *reversed(indices)]}
-
-
-def _box_arrangement(indexer: Indexer, buffer: int, along: int) -> tuple[int, int]:
-    """The swizzle span and box width with which the engine fills a buffer as its edges say."""
-    payload, table = indexer.graph.coordinates[buffer], byte_addresses(indexer, buffer)
-    table, item = table if along else table.T, payload.dtype.bytes
-    line, column = np.ogrid[: table.shape[0], : table.shape[1]]
-    for span in (*SWIZZLE_SPANS, 0):
-        width = span // item or table.shape[1]
-        starts = table[0, column - column % width]
-        filled = swizzled(starts + (line * width + column % width) * item, span)
-        if not np.any(starts % _BOX_ALIGNMENT) and payload.alignment >= 8 * span and np.array_equal(filled, table):
-            return span, width
-    raise NotApplicable(f"the copy engine cannot make the layout of {indexer.graph.coordinates.describe(buffer)}")
-
 
 def _check_unmasked(indexer: Indexer, op: int) -> None:
-    if indexer.graph.control[op].mask is not TRUE or indexer.tile_operands(op):
+    if indexer.resolve(indexer.graph.control[op].mask) is not TRUE or indexer.tile_operands(op):
         name = indexer.graph.coordinates[indexer.graph.mapper.need(op, dims.User)].name
         raise NotApplicable(f"an access to {name} has a mask, or gathers")
 
 
 def _align(graph: KernelGraph, buffer: int) -> None:
-    update_dimension(graph, buffer, alignment=max(graph.coordinates[buffer].alignment, _BOX_ALIGNMENT))
+    update_dimension(graph, buffer, alignment=max(graph.coordinates[buffer].alignment, BOX_ALIGNMENT))
 
 
 @tile_level_pass
@@ -134,7 +62,7 @@ def select_bulk_copies(graph: KernelGraph) -> None:
             if flow.writers[buffer] != [store] or not used_here or not flow.can_move(load, store):
                 raise NotApplicable(f"{graph.coordinates.describe(buffer)} is not simply filled and then used")
             _check_unmasked(indexer, load)
-            _tensor_mapping(indexer, user, buffer)
+            tensor_mapping(indexer, user, buffer)
         except NotApplicable as refusal:
             refusals.append(str(refusal))
             continue
@@ -185,7 +113,7 @@ def _stage_store(flow: Dataflow, store: int, room: int) -> int:
         raise NotApplicable(f"shared memory has no room for a tile of {parameter.name}")
     buffer = add_buffer(graph, f"{parameter.name}_shared", shape, parameter.dtype, along)
     swizzle_buffer(graph, buffer, along)
-    _tensor_mapping(indexer, user, buffer, storing=True)
+    tensor_mapping(indexer, user, buffer, storing=True)
     _align(graph, buffer)
     sequence = [add_op(graph, ops.Wait(ops.Queue.STORE, slots - 1))]
     if slots > 1:
@@ -237,7 +165,7 @@ def lower_copy(graph: KernelGraph, copy: int) -> None:
     """Give a bulk copy its tensor map, and an unrolled loop over the tile's boxes."""
     user, buffer = (graph.mapper.need(copy, role) for role in (dims.User, dims.LDS))
     storing = isinstance(graph.control[copy], ops.StoreTileFromLDS)
-    tensor_map, axes, along = _tensor_mapping(Indexer(graph), user, buffer, storing)
+    tensor_map, axes, along = tensor_mapping(Indexer(graph), user, buffer, storing)
     origin = [ZERO, ZERO]
     if (boxes := graph.shape(buffer)[along] // tensor_map.box[0]) > 1:
         box, loop = unrolled_loop(graph, boxes, "box")

@@ -39,11 +39,12 @@ class Execution:
         self.values = _bind(interface, {n: f.shape for n, f in forms.items() if n not in interface.broadcast}, sizes)
 
         def dense(parameter: Parameter) -> Form:
-            return Form.dense(self._device, parameter.dtype, shape_of(parameter, self.values))
+            return Form.dense(self._device, parameter.dtype, shape_of(parameter, self.values), _order(parameter))
 
         for name in forms.keys() & interface.broadcast:
             forms[name] = forms[name].broadcast_to(dense(signature.parameter(name)).shape, name)
         self._missing = {p.name: dense(p) for p in signature.parameters if p.is_tensor and p.name not in forms}
+        self._orders = {name: _order(signature.parameter(name)) for name in self._missing}
         self._buffers = {buffer.name: dense(buffer) for buffer in interface.buffers}
         self._offsets, self._bytes = lay_out({name: form.bytes for name, form in self._buffers.items()})
         forms = forms | self._missing | self._buffers
@@ -70,7 +71,7 @@ class Execution:
         like = next((value for value in given.values() if not isinstance(value, int | float)), np.empty(0))
         library = library_of(like)
         for name, form in self._missing.items():
-            given[name] = library.empty(like, form.shape, form.dtype)
+            given[name] = library.empty_in_order(like, form.shape, form.dtype, self._orders[name])
             raw[name] = library.address(given[name])
             if name in self._partly_written:
                 library.clear(given[name])
@@ -105,6 +106,11 @@ class Execution:
             if self._device == CPU:
                 memory = library_of(workspace).on_host(workspace).reshape(-1).view(np.uint8)
                 given[name] = memory[self._offsets[name] :][: buffer.bytes].view(buffer.dtype.numpy)
+
+
+def _order(parameter: Parameter) -> tuple[int, ...]:
+    """A tensor that is allocated for the caller has its axes in order, but for the one that is to be contiguous."""
+    return tuple(sorted(range(len(parameter.shape)), key=lambda axis: axis == parameter.storage.contiguous_axis))
 
 
 def _bind(interface: Interface, shapes: dict[str, tuple[int, ...]], sizes: Sizes) -> dict[str, Any]:

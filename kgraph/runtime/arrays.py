@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -31,8 +31,11 @@ class Form(NamedTuple):
     misalignment: int = 0
 
     @classmethod
-    def dense(cls, device: int, dtype: DType, shape: tuple[int, ...]) -> Form:
-        return cls(device, dtype, shape, dense_strides(shape))
+    def dense(cls, device: int, dtype: DType, shape: tuple[int, ...], order: Sequence[int] = ()) -> Form:
+        """`order` lists the axes from the outermost in memory."""
+        order = order or range(len(shape))
+        strides = dense_strides([shape[axis] for axis in order])
+        return cls(device, dtype, shape, tuple(strides[order.index(axis)] for axis in range(len(shape))))
 
     @property
     def storage(self) -> Storage:
@@ -70,6 +73,17 @@ class NumPy:
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Any:
         return np.empty(shape, dtype.numpy)
+
+    def empty_in_order(self, like: Any, shape: tuple[int, ...], dtype: DType, order: tuple[int, ...]) -> Any:
+        """`order` lists the axes from the outermost in memory."""
+        array, places = (
+            self.empty(like, tuple(shape[axis] for axis in order), dtype),
+            list(map(order.index, range(len(order)))),
+        )
+        return array if places == sorted(places) else self.permuted(array, places)
+
+    def permuted(self, array: Any, axes: Sequence[int]) -> Any:
+        return array.transpose(axes)
 
     def on_host(self, array: Any) -> np.ndarray:
         """A CPU array as a NumPy array with the same memory."""
@@ -111,6 +125,9 @@ class Torch(NumPy):
     def on_host(self, array: Any) -> np.ndarray:
         bits = array.detach().view(getattr(self._torch, f"int{8 * array.itemsize}"))  # NumPy itself has no bf16
         return bits.numpy().view(_dtype(array.dtype).numpy)
+
+    def permuted(self, array: Any, axes: Sequence[int]) -> Any:
+        return array.permute(axes).detach()  # autograd forbids writing to a view that a Function returns
 
     def copy(self, array: Any) -> Any:
         return array.clone()

@@ -102,11 +102,12 @@ class TensorMapEncoder:
     def __init__(self, tensor_map: TensorMap, dtype: DType, sizes: Sequence[int], strides: Sequence[int]) -> None:
         driver, swizzle = cuda(), f"{tensor_map.swizzle}B" if tensor_map.swizzle else "NONE"
         self._head = getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_MAP_TYPES[dtype]}"), len(sizes)
+        steps = tensor_map.steps or (1,) * len(sizes)
         self._tail = (
             [driver.cuuint64_t(size) for size in sizes],
             [driver.cuuint64_t(stride * dtype.bytes) for stride in strides[1:] or (0,)],
-            [driver.cuuint32_t(size) for size in tensor_map.box],
-            [driver.cuuint32_t(1)] * len(sizes),
+            [driver.cuuint32_t(size * step) for size, step in zip(tensor_map.box, steps, strict=True)],
+            [driver.cuuint32_t(step) for step in steps],
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,

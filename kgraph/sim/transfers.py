@@ -79,7 +79,7 @@ def _box(op: ops.BulkCopy, threads: Threads, unit: int | None) -> tuple[Access, 
     if tensor_map is None or unit is None or len(threads.active_ids) > 1:
         raise GraphError(f"{threads.me()[2]} needs a tensor map, one issuing thread and, to load, a barrier")
     corner = launch.prepared(threads.op, lambda: launch.indexer.box_corner(threads.op))
-    steps = np.ogrid[tuple(slice(size) for size in reversed(tensor_map.box))][::-1]
+    steps = tensor_map.offsets()
     offsets: Any = 0
     valid: Any = True
     for start, step, size, stride in zip(corner, steps, tensor_map.sizes, tensor_map.strides, strict=True):

@@ -31,7 +31,7 @@ SM_90 = Target(
     registers_per_thread=255,
     access_widths=(16, 8, 4, 2),
     instructions={instruction.name: instruction for instruction in _WGMMA},
-    copy_engine=CopyEngine(alignment=16, max_rank=5, max_box=256),
+    copy_engine=CopyEngine(alignment=16, max_rank=5, max_box=256, max_step=8),
     role_threads=128,
     stores_matrices=True,
     starts_launches_early=True,

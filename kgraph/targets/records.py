@@ -42,6 +42,7 @@ class CopyEngine:
     alignment: int
     max_rank: int
     max_box: int
+    max_step: int
 
 
 @dataclass(frozen=True)

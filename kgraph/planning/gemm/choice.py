@@ -105,7 +105,8 @@ def _described(space: Space, number: int, seconds: float, reasons: list[str]) ->
         "the last round shared out along K": config.streamed,
         f"{' and '.join(config.packed)} packed first": config.packed,
     }
-    rounds = f"{row['workgroups']:.0f} workgroups' work in {row['rounds']:.0f} round(s), the last {row['last_round_fill']:.0%} full"
+    rounds = f"{row['workgroups']:.0f} tiles in {row['rounds']:.0f} round(s) of workgroups"
+    rounds += f", the last {row['last_round_fill']:.0%} full"
     lines = [
         f"tile {' x '.join(map(str, config.tile))}, {', '.join(text for text, holds in traits.items() if holds)}",
         f"{rounds}; estimated at {seconds * 1e6:.3g} us",

@@ -41,7 +41,7 @@ def plan_product(
     if reduction is Reduction.STREAM:
         programs.append(Finish(operands, config.tile, config.swapped, reduction))
         steps = work.batch * math.prod(work.counts({f"tile_{a}": n for a, n in zip("mnk", config.tile, strict=True)}))
-        sizes["workers"] = max(1, min(target.multiprocessors * config.resident, steps))
+        sizes["workers"] = max(1, min(target.multiprocessors * config.resident, int(steps)))
     elif reduction is not Reduction.NONE:
         width = min(128, 1 << max(2, (work.n - 1).bit_length()))
         programs.append(Finish(operands, (_FINISHED_TOGETHER // width, width, 1), reduction=Reduction.SLICES))
@@ -59,7 +59,7 @@ def plan_product(
     ]
     identifier = None if wishes.pipeline else config.id(work.family)
     plan = Plan(
-        ops.Kernel(work.family, signature),
+        ops.Kernel(work.family, tuple(replace(p, storage=storage[p.name]) if p.is_tensor else p for p in signature)),
         [*["partials"] * config.atomic, *launches],
         buffers=buffers,
         reasons=[

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from kgraph.graph.descriptors import LINE_BYTES
 from kgraph.planning.gemm.config import SMALLEST_STAGED
 from kgraph.planning.gemm.shapes import Columns
 from kgraph.planning.gemm.workload import Workload
@@ -77,7 +78,7 @@ def estimate(work: Workload, target: Target, columns: Columns, constants: Consta
     step += by_threads * c.unaligned_element * _NANOSECOND + (by_threads > 0) * c.latency * _MICROSECOND / 2
     epilogue = c.tile * _MICROSECOND + area * _storing(work, x, c) * _NANOSECOND
     exposed = np.where(together > 1, 2 * (1 + (rounds - 1) * min(c.paired_overlap, 1)), rounds) + x["streamed"]
-    outputs = work.batch * work.m * work.n
+    outputs = work.outputs(x)
     partials = 4 * np.where(
         x["streamed"], (slots + left_over) * area, (x["split_k"] > 1) * outputs * np.where(x["atomic"], 1, x["split_k"])
     )
@@ -89,8 +90,7 @@ def estimate(work: Workload, target: Target, columns: Columns, constants: Consta
     seconds += (partials > 0) * (
         finishing + (partials + results * (1 - x["streamed"])) / (dram * c.l2_speedup * c.partials_share)
     )
-    packed = x["packed_a"] * work.m + x["packed_b"] * work.n
-    packed_bytes = packed * work.batch * (work.k * work.dtype.bytes + -work.k * work.dtype.bytes % 128)
+    packed_bytes = x["packed_a"] * work.a.packed_bytes + x["packed_b"] * work.b.packed_bytes
     seconds += (x["packed_a"] + x["packed_b"]) * c.next_launch * _MICROSECOND + 2 * packed_bytes / (dram * c.pack_share)
     workspace = np.where(x["streamed"], 8 * slots * area, partials) + packed_bytes
     return {
@@ -117,7 +117,7 @@ def _computing(work: Workload, target: Target, x: Columns, c: Constants, togethe
 
 def _boxes(work: Workload, x: Columns) -> Any:
     """A box is one swizzled line wide, so an operand that is contiguous across K takes more, and narrower, ones."""
-    line, count = 128 // work.dtype.bytes, np.zeros(1)
+    line, count = LINE_BYTES // work.dtype.bytes, np.zeros(1)
     for name, side in (("a", x["tile_m"]), ("b", x["tile_n"])):
         along_k = (getattr(work, name).along == "k") | (x[f"packed_{name}"] > 0)
         width = np.gcd(side.astype(int), line)

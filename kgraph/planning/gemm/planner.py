@@ -8,8 +8,9 @@ from dataclasses import replace
 
 from kgraph import lang
 from kgraph.dtypes import as_dtype
+from kgraph.graph.descriptors import LINE_BYTES
 from kgraph.graph.parameters import Storage
-from kgraph.graph.sizes import is_symbolic
+from kgraph.graph.sizes import is_symbolic, tile_count
 from kgraph.kernels.activations import Activation
 from kgraph.kernels.gemm import Matrices, Pack
 from kgraph.planning.gemm.choice import Wishes, choose
@@ -34,9 +35,9 @@ def workload(problem: Gemm, target: Target, storage: Mapping[str, Storage] | Non
         in_matrix = axis is not None and axis >= first
         direct = in_matrix and engine is not None and storage[name].alignment >= engine.alignment
         direct &= name != "out" or storage[name].run * item >= 16
-        return Operand(
-            batch * sizes[axes[0]] * sizes[axes[1]] * item, direct, axes[(axis or 0) - first if in_matrix else 1]
-        )
+        along, lines = axes[(axis or 0) - first if in_matrix else 1], batch * sizes[axes.replace("k", "")[0]]
+        line_bytes = tile_count(sizes["k"] * item, LINE_BYTES) * LINE_BYTES
+        return Operand(batch * sizes[axes[0]] * sizes[axes[1]] * item, direct, along, lines * line_bytes)
 
     return Workload(
         "gemm",

@@ -12,6 +12,7 @@ import numpy as np
 
 from kgraph.analysis.occupancy import REGISTERS_FOR_ADDRESSES, occupancy, shared_budget
 from kgraph.dtypes import DType
+from kgraph.graph.descriptors import LINE_BYTES
 from kgraph.passes.workgroups import threads_for
 from kgraph.planning.gemm.config import SMALLEST_STAGED
 from kgraph.targets.records import Target
@@ -19,7 +20,6 @@ from kgraph.targets.records import Target
 Columns = dict[str, np.ndarray]
 _ROWS, _COLUMNS = (64, 128, 192, 256), (8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256)
 _THREAD_TILE_SIDES = (32, 64, 128)
-_LINE_BYTES = 128  # of an operand's tile along K: one swizzled line
 _MOST_STAGES, _THREAD_TILE_STAGES = 8, 2
 _GROUP = 128
 
@@ -51,7 +51,7 @@ def shapes(target: Target, dtype: DType, stored_bytes: int, tile: tuple[int, int
 
 
 def _fitting(target: Target, dtype: DType, stored_bytes: int) -> Iterator[Shape]:
-    line = _LINE_BYTES // dtype.bytes
+    line = LINE_BYTES // dtype.bytes
     if not any(instruction.dtype is dtype for instruction in target.instructions.values()):
         for rows, columns in itertools.product(_THREAD_TILE_SIDES, repeat=2):
             yield from _with_stages(target, dtype, stored_bytes, rows, columns, line, 1)
@@ -59,6 +59,9 @@ def _fitting(target: Target, dtype: DType, stored_bytes: int) -> Iterator[Shape]
     for rows, columns, lines, resident in itertools.product(_ROWS, _COLUMNS, (1, 2, 4), (1, 2)):
         for shape in _with_stages(target, dtype, stored_bytes, rows, columns, line * lines, resident):
             roomy = shape.sums <= (96 if shape.threads > 2 * _GROUP else 128) and shape.occupancy >= resident
+            roomy &= columns // 2 + 32 <= target.registers // (
+                resident * (shape.threads + _GROUP)
+            )  # one instruction, at launch
             if roomy and shape.stages >= (3 if lines == 1 else 4) - (resident > 1 and lines > 1):
                 yield shape
 
@@ -94,10 +97,5 @@ def _with_stages(
 
 def _staging_bytes(rows: int, columns: int, item: int, resident: int) -> int:
     """A result leaves through buffers of one line's width, if it can be cut so."""
-    part = math.gcd(columns, _LINE_BYTES // item)
-    return (
-        rows
-        * item
-        * ((2 if resident == 1 else 1) * part if 16 <= part < columns else columns)
-        * (rows * columns >= SMALLEST_STAGED)
-    )
+    part, slots = math.gcd(columns, LINE_BYTES // item), 2 if resident == 1 else 1
+    return rows * item * (slots * part if 16 <= part < columns else columns) * (rows * columns >= SMALLEST_STAGED)

@@ -14,7 +14,6 @@ from kgraph.planning.gemm.config import MAX_SPLITS, Config
 from kgraph.planning.gemm.model import estimate
 from kgraph.planning.gemm.shapes import Columns, shapes
 from kgraph.planning.gemm.workload import Workload
-from kgraph.targets import DEFAULT_TARGET, get_target
 from kgraph.targets.records import Target
 
 _MOST_USEFUL_SPLITS = 128
@@ -26,6 +25,7 @@ class Space:
     """`columns` has one number for each candidate, the best by the analytical model first."""
 
     workload: Workload
+    target: Target
     columns: Columns
 
     def __len__(self) -> int:
@@ -52,14 +52,6 @@ class Forced:
     plain: bool = False
 
 
-def candidates(problem: Any, target: str | None = None) -> Space:
-    """Every kernel that `kg.plan` would consider for a problem."""
-    from kgraph.planning.gemm.planner import workload
-
-    hardware = get_target(target or DEFAULT_TARGET)
-    return space_of(workload(problem, hardware), hardware, Forced())
-
-
 def space_of(work: Workload, target: Target, forced: Forced) -> Space:
     parts = [part for stored in (work.out_dtype.bytes, 4) for part in _oriented(work, target, forced, stored)]
     half = len(parts) // 2
@@ -79,7 +71,7 @@ def ranked(work: Workload, target: Target, columns: Columns) -> Space:
             f"the kernel needs {least:,} bytes of workspace, and workspace_limit is {work.workspace_limit:,}"
         )
     order = np.flatnonzero(allowed)
-    return Space(work, _rows(columns, order[np.argsort(columns["seconds"][order])]))
+    return Space(work, target, _rows(columns, order[np.argsort(columns["seconds"][order])]))
 
 
 def columns_of(work: Workload, target: Target, config: Config, splits: list[int]) -> Columns:
@@ -124,7 +116,9 @@ def _oriented(work: Workload, target: Target, forced: Forced, stored_bytes: int)
             (columns < 2 * width) | (columns <= max(16, columns.min()))
         )
         useful &= (columns >= min(width / 4, 32)) & (swapped == usual or width <= 256)
-        useful &= (columns % 16 == 0) | (across.along == "k")  # a line of 16 bytes cannot be swizzled
+        useful &= (columns % 16 == 0) | (
+            across.along == "k" and across.is_direct
+        )  # a line of 16 bytes cannot be swizzled
         useful &= (table["tile_k"] < 2 * work.k) | (table["tile_k"] == table["tile_k"].min())
         useful &= (table["resident"] == 1) | (not forced.plain)
         useful &= (table["sums"] <= 112) | (work.read_tiles < 2)  # the epilogue's own tiles need registers too

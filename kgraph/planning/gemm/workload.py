@@ -13,6 +13,7 @@ class Operand(NamedTuple):
     bytes: float  # that it has in memory
     is_direct: bool  # the copy engine can move its tiles
     along: str  # "m", "n" or "k": the axis along which it is contiguous
+    packed_bytes: float
 
 
 @dataclass(frozen=True)
@@ -39,3 +40,7 @@ class Workload:
         """How many tiles each candidate has along m, n and k."""
         m, n, k = (-(-getattr(self, axis) // columns[f"tile_{axis}"]) for axis in "mnk")
         return m, n, k
+
+    def outputs(self, columns: Mapping[str, Any]) -> Any:
+        """The elements of one split's result."""
+        return self.batch * self.m * self.n

@@ -1,0 +1,128 @@
+"""Convolution in one call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from kgraph.errors import ArgumentError
+from kgraph.graph.parameters import Storage
+from kgraph.planning.conv.planner import NAMES
+from kgraph.planning.conv.problem import Conv, Direction, Layout, PerAxis
+from kgraph.planning.gemm.choice import Wishes
+from kgraph.planning.plan import PreparedCall
+from kgraph.planning.problems import plan_problem
+from kgraph.runtime.arrays import Form, common_device, describe, library_of
+
+_DOC = """A {rank}D {kind}, as in PyTorch: x is [batch, channels, ...] and w is {weights}.
+
+Any strides will do, and channels-last is fastest; the result is channels-last if x or w is. NumPy arrays run the
+lowered graph in the simulator, and PyTorch and CuPy arrays on their GPU. It is differentiable under PyTorch.
+"""
+
+
+def _function(rank: int, transposed: bool) -> Callable[..., Any]:
+    def convolution(
+        x: Any,
+        w: Any,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        *,
+        bias: Any = None,
+        output_padding: PerAxis = 0,
+        out: Any = None,
+        target: str | None = None,
+        tile: Sequence[int] | None = None,
+        num_stages: int | None = None,
+        split_k: int | None = None,
+        id: str | None = None,
+    ) -> Any:
+        settings = map(_hashable, (stride, padding, dilation, groups, output_padding))
+        problem = _problem(rank, transposed, describe(x)[0], describe(w)[0], bias is not None, *settings)
+        forced = _hashable(tile), num_stages, split_k, id
+        if any(getattr(array, "requires_grad", False) for array in (x, w, bias)):
+            from kgraph.api.autograd import differentiable_conv, wants_gradients
+
+            if wants_gradients():
+                return differentiable_conv(problem, x, w, bias, out, target, forced)
+        return convolve(problem, (x, w) if bias is None else (x, w, bias), out, target, forced)
+
+    convolution.__name__ = convolution.__qualname__ = f"conv{'_transpose' * transposed}{rank}d"
+    weights = "[in, out / groups, ...]" if transposed else "[out, in / groups, ...]"
+    convolution.__doc__ = _DOC.format(rank=rank, kind=f"{'transposed ' * transposed}convolution", weights=weights)
+    return convolution
+
+
+conv1d, conv2d, conv3d = (_function(rank, False) for rank in (1, 2, 3))
+conv_transpose1d, conv_transpose2d, conv_transpose3d = (_function(rank, True) for rank in (1, 2, 3))
+
+
+def _hashable(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value
+
+
+def _is_channels_last(form: Form) -> bool:
+    return form.shape[1] > 1 and form.storage.contiguous_axis == 1 and any(size > 1 for size in form.shape[2:])
+
+
+@lru_cache(1024)
+def _problem(rank: int, transposed: bool, x: Form, w: Form, bias: bool, *settings: Any) -> Conv:
+    stride, padding, dilation, groups, output_padding = settings
+    shapes = f"x is {list(x.shape)} and w is {list(w.shape)}"
+    if not len(x.shape) == len(w.shape) == rank + 2:
+        raise ArgumentError(f"{shapes}, but a {rank}D convolution needs {rank + 2} axes in each")
+    if x.dtype is not w.dtype:
+        raise ArgumentError(f"x is {x.dtype} and w is {w.dtype}; convert one of them")
+    if not isinstance(groups, int) or (not transposed and output_padding):
+        raise ArgumentError("groups must be an int, and only a transposed convolution takes output_padding")
+    c, k = (w.shape[0], w.shape[1] * groups) if transposed else (w.shape[1] * groups, w.shape[0])
+    layouts = [Layout.CHANNELS_LAST if _is_channels_last(form) else Layout.CHANNELS_FIRST for form in (x, w)]
+    layouts.append(Layout.CHANNELS_LAST if Layout.CHANNELS_LAST in layouts else Layout.CHANNELS_FIRST)
+    extras: dict[str, Any] = {
+        "transposed": transposed,
+        "output_padding": output_padding,
+        "bias": bias,
+        "layout": layouts,
+    }
+    sizes = x.shape[0], x.shape[1], k, tuple(x.shape[2:]), tuple(w.shape[2:])
+    problem = Conv(*sizes, stride, padding, dilation, groups, x.dtype, deterministic=True, **extras)
+    if c != x.shape[1]:
+        raise ArgumentError(f"{shapes}; in {groups} group(s), w takes {c} channels, and x has {x.shape[1]}")
+    return problem
+
+
+def convolve(problem: Conv, inputs: Sequence[Any], out: Any, target: str | None, forced: tuple[Any, ...] = ()) -> Any:
+    """One direction, with its inputs in the plan's order."""
+    if out is None:
+        key = {Direction.FORWARD: "y", Direction.BACKWARD_DATA: "x"}.get(problem.direction, "w")
+        order = problem.layout["xwy".index(key)].order(problem.rank)
+        out = library_of(inputs[0]).empty_in_order(inputs[0], problem.shapes[key], problem.dtype, order)
+    forms, addresses = zip(*map(describe, (*inputs, out)), strict=True)
+    _prepare(problem, forms, target, *forced)((*inputs, out), addresses)
+    return out
+
+
+@lru_cache(1024)
+def _prepare(problem: Conv, given: tuple[Form, ...], target: str | None, *forced: Any) -> PreparedCall:
+    x, w, y = NAMES[problem.direction]
+    orders = {Direction.FORWARD: (x, w, *["bias"] * problem.bias, y), Direction.BACKWARD_DATA: (y, w, x)}
+    forms = dict(zip(orders.get(problem.direction, (x, y, w)), given, strict=True))
+    common_device(forms)
+    for name, shape in zip((x, w, y, "bias"), (*problem.shapes.values(), (problem.k,)), strict=True):
+        if name in forms and tuple(forms[name].shape) != shape:
+            raise ArgumentError(f"{name} is {list(forms[name].shape)}, but must be {list(shape)}")
+    storage: dict[str, Storage] = {name: form.storage for name, form in forms.items()}
+    return plan_problem(problem, target, Wishes(*forced), storage)._for_forms(forms)
+
+
+def backward(problem: Conv, direction: str, inputs: Sequence[Any], target: str | None) -> Any:
+    return convolve(_turned(problem, direction), inputs, None, target)
+
+
+@lru_cache(1024)
+def _turned(problem: Conv, direction: str) -> Conv:
+    return replace(problem, direction=Direction(direction), bias=False)

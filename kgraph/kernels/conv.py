@@ -1,0 +1,296 @@
+"""Convolution: tensors as the operands of a product. No window is ever written out; each is a set of indices.
+
+One of the product's axes counts pixels, a box of them to each tile. Another counts taps, and channels within each.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from kgraph import lang
+from kgraph.dtypes import DType
+from kgraph.graph.sizes import Size, size_symbol, tile_count
+from kgraph.kernels.products import Declarations, Tensors, TileProgram
+from kgraph.lang.program import Declaration
+from kgraph.lang.values import as_value
+
+N, C, K, GROUPS = map(size_symbol, ("N", "C", "K", "groups"))
+_ALIGNED_BYTES = 16
+
+
+def spatial(prefix: str, rank: int) -> tuple[Size, ...]:
+    return tuple(size_symbol(f"{prefix}_{axis}") for axis in ("d", "h", "w")[-rank:])
+
+
+def digits(number: Any, sizes: Sequence[Any]) -> list[Any]:
+    """Row-major. The first is not wrapped, so that a number that is too large gives an index that is masked."""
+    found: list[Any] = []
+    for size in reversed(sizes[1:]):
+        found, number = [number % size, *found], number // size
+    return [number, *found]
+
+
+def boxed(span: lang.Span, lengths: Sequence[Size], box: Sequence[int]) -> list[Any]:
+    """The pixels of a span, where they are numbered box by box."""
+    number, within = span.indices // math.prod(box), span.indices % math.prod(box)
+    corners = digits(number, [as_value(tile_count(length, side)) for length, side in zip(lengths, box, strict=True)])
+    return [corner * side + step for corner, side, step in zip(corners, box, digits(within, box), strict=True)]
+
+
+def boxed_length(lengths: Sequence[Size], box: Sequence[int]) -> Size:
+    return math.prod(tile_count(length, side) * side for length, side in zip(lengths, box, strict=True))
+
+
+class Axis(NamedTuple):
+    taps: int
+    stride: int
+    padding: int
+    dilation: int
+
+    def reaching(self, phase: Any) -> tuple[Any, Any]:
+        """The first of the taps that reach the inputs at `phase` modulo the stride, and how many do."""
+        common = math.gcd(self.stride, self.dilation)
+        first = (phase + self.padding) // common * pow(self.dilation // common, -1, self.period) % self.period
+        return first, ((phase + self.padding) % common == 0) * ((self.taps - first + self.period - 1) // self.period)
+
+    @property
+    def period(self) -> int:
+        return self.stride // math.gcd(self.stride, self.dilation)
+
+
+@dataclass(frozen=True)
+class Windows:
+    """`names` are the parameters that play x, w and y. The channels of a group are symbols, or are built in."""
+
+    dtype: DType
+    names: tuple[str, str, str]
+    axes: tuple[Axis, ...]
+    box: tuple[int, ...]  # images, and then each spatial axis
+    granule: int  # each tap's channels are rounded up to a multiple of this
+    c: Size = C
+    k: Size = K
+    groups: Size = 1
+    bias: bool = False
+    packed: frozenset[str] = frozenset()  # the names that are read from a `ChannelsLast`
+
+    @property
+    def name(self) -> str:
+        raise NotImplementedError
+
+    def shapes(self) -> dict[str, tuple[Size, ...]]:
+        (x, w, y), rank = self.names, len(self.axes)
+        return {
+            x: (N, self.groups * self.c, *spatial("in", rank)),
+            w: (self.groups * self.k, self.c, *(axis.taps for axis in self.axes)),
+            y: (N, self.groups * self.k, *spatial("out", rank)),
+        }
+
+    def declared(self, name: str, kind: type[Declaration], packed: bool) -> Declarations:
+        outer, channels, *lengths = shape = self.shapes()[name]
+        step = _ALIGNED_BYTES // self.dtype.bytes
+        if packed:
+            return {f"{name}_packed": kind((outer, *lengths, tile_count(channels, step) * step), self.dtype)}
+        return {name: kind(shape, self.dtype)}
+
+    @property
+    def roles(self) -> tuple[str, str, str]:
+        """The names of the left and right operands, and of the result."""
+        raise NotImplementedError
+
+    def factors(self) -> Declarations:
+        ordered = sorted(self.roles[:2], key=("x", "dy", "w").index)
+        return {key: x for name in ordered for key, x in self.declared(name, lang.In, name in self.packed).items()}
+
+    def results(self, kind: type[Declaration]) -> Declarations:
+        bias = {"bias": lang.In(self.shapes()[self.roles[2]][1:2], self.dtype)} if self.bias else {}
+        return {**bias, **self.declared(self.roles[2], kind, False)}
+
+    def steps(self, batch: Sequence[Any], tile: int) -> Any:
+        return tile_count(self.sizes()[3], tile)
+
+    def sizes(self) -> tuple[tuple[Size, ...], Size, Size, Size]:
+        raise NotImplementedError
+
+    def left(self, t: Tensors, batch: Sequence[Any], i: lang.Span, k: lang.Span) -> lang.Value:
+        raise NotImplementedError
+
+    def right(self, t: Tensors, batch: Sequence[Any], k: lang.Span, j: lang.Span) -> lang.Value:
+        raise NotImplementedError
+
+    def finish(self, t: Tensors, batch: Sequence[Any], i: lang.Span, j: lang.Span, total: lang.Value) -> None:
+        raise NotImplementedError
+
+    @property
+    def _batch(self) -> tuple[Size, ...]:
+        return () if self.groups == 1 else (self.groups,)
+
+    def _group(self, batch: Sequence[Any]) -> Any:
+        return 0 if self.groups == 1 else batch[0]
+
+    def _pixels(self, name: str) -> tuple[Size, ...]:
+        return (N, *self.shapes()[name][2:])
+
+    def _tapped_length(self, channels: Size) -> Size:
+        return math.prod(axis.taps for axis in self.axes) * tile_count(channels, self.granule) * self.granule
+
+    def _tapped(self, span: lang.Span, channels: Size, taps: Sequence[Any]) -> tuple[list[Any], Any]:
+        """The taps and channels of a span. Past the last tap, the channel is one that no tensor has."""
+        granules, number = as_value(tile_count(channels, self.granule)), span.indices // self.granule
+        tap, beyond = number // granules, granules * self.groups
+        granule = lang.where(tap < math.prod(taps), number % granules, beyond)
+        return digits(
+            tap, [lang.maximum(count, 1) for count in taps]
+        ), granule * self.granule + span.indices % self.granule
+
+    def _under(self, pixels: Sequence[Any], taps: Sequence[Any]) -> list[Any]:
+        """The input under each tap of the window for these outputs."""
+        places = zip(self.axes, pixels, taps, strict=True)
+        return [pixel * axis.stride + tap * axis.dilation - axis.padding for axis, pixel, tap in places]
+
+    def _load(self, t: Tensors, name: str, outer: Any, channel: Any, place: Sequence[Any]) -> lang.Value:
+        return t[f"{name}_packed"][outer, *place, channel] if name in self.packed else t[name][outer, channel, *place]
+
+    def _store_image(
+        self, t: Tensors, batch: Sequence[Any], pixels: Sequence[Any], j: lang.Span, channels: Size, total: lang.Value
+    ) -> None:
+        channel = self._group(batch) * as_value(channels) + j.indices
+        total = total + t["bias"][channel] if self.bias else total
+        t[self.roles[2]].store((pixels[0], channel, *pixels[1:]), total, self.groups == 1 or j.indices < channels)
+
+
+class Forward(Windows):
+    """Pixels of y by channels of y, summed over taps and channels of x."""
+
+    name = "conv"
+
+    @property
+    def roles(self) -> tuple[str, str, str]:
+        return self.names
+
+    def sizes(self) -> tuple[tuple[Size, ...], Size, Size, Size]:
+        return self._batch, boxed_length(self._pixels(self.names[2]), self.box), self.k, self._tapped_length(self.c)
+
+    def left(self, t: Tensors, batch: Sequence[Any], i: lang.Span, k: lang.Span) -> lang.Value:
+        image, *pixels = boxed(i, self._pixels(self.names[2]), self.box)
+        taps, channel = self._tapped(k, self.c, [axis.taps for axis in self.axes])
+        return self._load(
+            t, self.names[0], image, self._group(batch) * as_value(self.c) + channel, self._under(pixels, taps)
+        )
+
+    def right(self, t: Tensors, batch: Sequence[Any], k: lang.Span, j: lang.Span) -> lang.Value:
+        taps, channel = self._tapped(k, self.c, [axis.taps for axis in self.axes])
+        return self._load(t, self.names[1], self._group(batch) * as_value(self.k) + j.indices, channel, taps)
+
+    def finish(self, t: Tensors, batch: Sequence[Any], i: lang.Span, j: lang.Span, total: lang.Value) -> None:
+        self._store_image(t, batch, boxed(i, self._pixels(self.names[2]), self.box), j, self.k, total)
+
+
+class BackwardData(Windows):
+    """Pixels of x by channels of x, summed over taps and channels of y.
+
+    Inputs that are a whole stride apart are reached by the same taps. Each such phase is a product of its own, over
+    those taps alone, so none is spent on zeros.
+    """
+
+    name = "conv_data"
+
+    @property
+    def roles(self) -> tuple[str, str, str]:
+        return self.names[2], self.names[1], self.names[0]
+
+    @property
+    def _lattice(self) -> tuple[Size, ...]:
+        return (N, *map(tile_count, self._pixels(self.names[0])[1:], (axis.stride for axis in self.axes)))
+
+    def sizes(self) -> tuple[tuple[Size, ...], Size, Size, Size]:
+        phases = [axis.stride for axis in self.axes if axis.stride > 1]
+        return (*self._batch, *phases), boxed_length(self._lattice, self.box), self.c, self._tapped_length(self.k)
+
+    def _phases(self, batch: Sequence[Any]) -> list[Any]:
+        given = iter(batch[len(self._batch) :])
+        return [next(given) if axis.stride > 1 else 0 for axis in self.axes]
+
+    def steps(self, batch: Sequence[Any], tile: int) -> Any:
+        taps = math.prod(axis.reaching(phase)[1] for axis, phase in zip(self.axes, self._phases(batch), strict=True))
+        return (lang.maximum(taps, 0) * (tile_count(self.k, self.granule) * self.granule) + tile - 1) // tile
+
+    def _reaching(self, batch: Sequence[Any], k: lang.Span) -> tuple[list[Any], Any]:
+        firsts, counts = zip(*map(Axis.reaching, self.axes, self._phases(batch)), strict=True)
+        numbers, channel = self._tapped(k, self.k, counts)
+        taps = [first + number * axis.period for axis, first, number in zip(self.axes, firsts, numbers, strict=True)]
+        return taps, self._group(batch) * as_value(self.k) + channel
+
+    def left(self, t: Tensors, batch: Sequence[Any], i: lang.Span, k: lang.Span) -> lang.Value:
+        (image, *pixels), (taps, channel) = boxed(i, self._lattice, self.box), self._reaching(batch, k)
+        places = zip(self.axes, pixels, self._phases(batch), taps, strict=True)
+        outputs = [
+            pixel + (phase + axis.padding - tap * axis.dilation) // axis.stride for axis, pixel, phase, tap in places
+        ]
+        return self._load(t, self.names[2], image, channel, outputs)
+
+    def right(self, t: Tensors, batch: Sequence[Any], k: lang.Span, j: lang.Span) -> lang.Value:
+        taps, channel = self._reaching(batch, k)
+        return self._load(t, self.names[1], channel, j.indices, taps)
+
+    def finish(self, t: Tensors, batch: Sequence[Any], i: lang.Span, j: lang.Span, total: lang.Value) -> None:
+        image, *pixels = boxed(i, self._lattice, self.box)
+        inputs = [
+            pixel * axis.stride + phase
+            for axis, pixel, phase in zip(self.axes, pixels, self._phases(batch), strict=True)
+        ]
+        self._store_image(t, batch, [image, *inputs], j, self.c, total)
+
+
+class BackwardWeights(Windows):
+    """Channels of y by taps and channels of x, summed over pixels of y."""
+
+    name = "conv_weights"
+
+    @property
+    def roles(self) -> tuple[str, str, str]:
+        return self.names[2], self.names[0], self.names[1]
+
+    def sizes(self) -> tuple[tuple[Size, ...], Size, Size, Size]:
+        return self._batch, self.k, self._tapped_length(self.c), boxed_length(self._pixels(self.names[2]), self.box)
+
+    def left(self, t: Tensors, batch: Sequence[Any], i: lang.Span, k: lang.Span) -> lang.Value:
+        image, *pixels = boxed(k, self._pixels(self.names[2]), self.box)
+        return self._load(t, self.names[2], image, self._group(batch) * as_value(self.k) + i.indices, pixels)
+
+    def right(self, t: Tensors, batch: Sequence[Any], k: lang.Span, j: lang.Span) -> lang.Value:
+        image, *pixels = boxed(k, self._pixels(self.names[2]), self.box)
+        taps, channel = self._tapped(j, self.c, [axis.taps for axis in self.axes])
+        return self._load(
+            t, self.names[0], image, self._group(batch) * as_value(self.c) + channel, self._under(pixels, taps)
+        )
+
+    def finish(self, t: Tensors, batch: Sequence[Any], i: lang.Span, j: lang.Span, total: lang.Value) -> None:
+        taps, channel = self._tapped(j, self.c, [axis.taps for axis in self.axes])
+        place = (self._group(batch) * as_value(self.k) + i.indices, channel, *taps)
+        t[self.names[1]].store(place, total, self.groups == 1 or i.indices < self.k)
+
+
+@dataclass(frozen=True)
+class ChannelsLast(TileProgram):
+    """Copies a tensor, from any strides, to where the copy engine can take its channels."""
+
+    windows: Windows
+    tensor: str
+    box: tuple[int, ...]
+    channels: int
+
+    @property
+    def name(self) -> str:
+        return f"pack_{self.tensor}"
+
+    def declarations(self) -> Declarations:
+        return self.windows.declared(self.tensor, lang.In, False) | self.windows.declared(self.tensor, lang.Out, True)
+
+    def body(self, t: Tensors) -> None:
+        *lengths, channels = t[f"{self.tensor}_packed"].shape
+        rows = lang.grid(boxed_length(lengths, self.box), tile=math.prod(self.box)).along(0)
+        (outer, *place), channel = boxed(rows, lengths, self.box), lang.grid(channels, tile=self.channels).along(1)
+        t[f"{self.tensor}_packed"][outer, *place, channel] = t[self.tensor][outer, channel, *place]

@@ -1,0 +1,31 @@
+"""The problems that are products, GEMM and convolution, under one planner."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from kgraph.graph.parameters import Storage
+from kgraph.planning.conv import Conv
+from kgraph.planning.conv import planner as conv
+from kgraph.planning.gemm import Gemm
+from kgraph.planning.gemm import planner as gemm
+from kgraph.planning.gemm.choice import Wishes
+from kgraph.planning.gemm.space import Forced, Space, space_of
+from kgraph.planning.plan import Plan
+from kgraph.targets import DEFAULT_TARGET, get_target
+
+
+def candidates(problem: Gemm | Conv, target: str | None = None) -> Space:
+    """Every kernel that `kg.plan` would consider."""
+    hardware = get_target(target or DEFAULT_TARGET)
+    work = gemm.workload(problem, hardware) if isinstance(problem, Gemm) else conv.workload(problem, hardware)
+    return space_of(work, hardware, Forced())
+
+
+def plan_problem(
+    problem: Gemm | Conv, target: str | None, wishes: Wishes, storage: Mapping[str, Storage] | None = None
+) -> Plan:
+    hardware = get_target(target or DEFAULT_TARGET)
+    if isinstance(problem, Gemm):
+        return gemm.plan_gemm(problem, hardware, wishes, storage)
+    return conv.plan_conv(problem, hardware, wishes, storage)
