@@ -12,12 +12,14 @@ from kgraph.cli.conv import SETTINGS, conv
 from kgraph.cli.files import analyze, check, emit
 from kgraph.cli.gemm import gemm
 from kgraph.cli.select import select
+from kgraph.cli.train import train
+from kgraph.cli.tune import tune
 from kgraph.errors import KGraphError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.callback()(lambda: None)
 app.info.help = "Plan, check and run GPU kernels as graphs."
-for command in (gemm, conv, attention, select, check, analyze, emit, bench):
+for command in (gemm, conv, attention, select, tune, train, check, analyze, emit, bench):
     app.command(context_settings=SETTINGS if command is conv else None)(command)
 
 

@@ -13,10 +13,12 @@ from kgraph.io.graphs import decode_graph, encode_graph
 from kgraph.io.libraries import decode_library, encode_library
 from kgraph.io.pipelines import OwnPasses, decode_pipeline, encode_pipeline
 from kgraph.io.plans import decode_plan, encode_plan
+from kgraph.io.rankers import decode_ranker, encode_ranker
 from kgraph.io.records import decode_at
 from kgraph.passes import Pipeline
 from kgraph.planning.plan import Plan
 from kgraph.planning.selection import Library
+from kgraph.planning.tuning.ranker import Ranker
 
 __all__: list[str] = []
 
@@ -33,11 +35,12 @@ _FORMATS = {
     "kgraph.pipeline": _Format(Pipeline, 1, encode_pipeline, decode_pipeline),
     "kgraph.plan": _Format(Plan, 1, encode_plan, decode_plan),
     "kgraph.library": _Format(Library, 1, encode_library, lambda body, _: decode_library(body)),
+    "kgraph.ranker": _Format(Ranker, 1, encode_ranker, lambda body, _: decode_ranker(body)),
 }
 
 
 def save(thing: Any, path: str | PathLike[str]) -> None:
-    """Write a graph, a pipeline, a plan or a selection library. If that fails, an older file at `path` stays whole."""
+    """Write a graph, a pipeline, a plan, a selection library or a ranker. If that fails, an older file stays whole."""
     name = next((name for name, known in _FORMATS.items() if isinstance(thing, known.kind)), None)
     if name is None:
         kinds = ", ".join(known.kind.__name__ for known in _FORMATS.values())

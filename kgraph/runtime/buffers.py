@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import statistics
 import weakref
 from collections.abc import Callable
@@ -23,6 +24,12 @@ class DeviceArray:
             weakref.finalize(self, cuda().cuMemFree, self.address)
             if upload:
                 checked(cuda().cuMemcpyHtoD(self.address, host.ctypes.data, host.nbytes))
+
+    def part(self, view: np.ndarray) -> DeviceArray:
+        """The GPU memory that corresponds to a view of `host`. It keeps the whole alive."""
+        part = copy.copy(self)
+        vars(part).update(host=view, address=self.address + view.ctypes.data - self.host.ctypes.data, whole=self)
+        return part
 
     def copy_back(self) -> None:
         with device(0).current():

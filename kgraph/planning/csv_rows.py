@@ -1,0 +1,84 @@
+"""CSV files with a row for each GEMM, as people and spreadsheets save them."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from collections.abc import Callable, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any, TypeVar
+
+from kgraph.errors import FormatError, KGraphError
+
+T = TypeVar("T")
+
+
+def read_rows(
+    path: str | PathLike[str],
+    columns: Sequence[str],
+    required: Sequence[Sequence[str]],
+    value: Callable[[str, str, bool], Any],
+    record: Callable[[dict[str, Any]], T],
+) -> list[T]:
+    """A `record` of each row's values in `columns`. The header needs one name from each entry of `required`.
+
+    `value` is given a column's name, a cell in lower case, and whether a comma is the decimal mark.
+    """
+    try:
+        text = Path(path).read_bytes().decode("utf-8-sig", errors="replace")
+    except OSError as error:
+        raise FormatError(f"cannot read {path}: {error.strerror}") from None
+    lines = io.StringIO(text, newline=None).readlines()
+    delimiter = next((mark for line in lines for mark in ",;\t|" if _is_header(line.split(mark))), None)
+    if delimiter is None:
+        raise FormatError(f"{path} has no header row with the columns m, n and k; it must be a CSV file in UTF-8")
+
+    def values(header: list[str], cells: list[str]) -> dict[str, Any]:
+        if "".join(cells[len(header) :]).strip() or set(header[len(cells) :]) & set(columns):
+            raise FormatError(f"{len(cells)} values, but the header has {len(header)} columns")
+        found = {}
+        for number, (key, cell) in enumerate(zip(header, cells, strict=False), 1):
+            if key in columns:
+                try:
+                    found[key] = value(key, cell.strip().lower(), delimiter != ",")
+                except KGraphError as error:
+                    raise FormatError(f"column {number}: {error}") from None
+        return found
+
+    reader, records = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True), []
+    header: list[str] = []
+    try:
+        for cells in reader:
+            if _is_header(cells):  # again, where files were joined
+                header = _header(cells, columns, required)
+            elif header and "".join(cells).strip() and not cells[0].startswith("#"):
+                records.append(record(values(header, cells)))
+    except (KGraphError, csv.Error) as error:
+        raise FormatError(f"{path}, line {reader.line_num}: {error}") from None
+    return records
+
+
+def positive_integer(key: str, cell: str) -> int:
+    whole = re.fullmatch(r"\+?([0-9]{1,18})(?:[.,]00?)?", cell)  # with three zeros, the mark might group thousands
+    if not whole or not int(whole[1]):
+        raise FormatError(f"{key} must be a positive whole number with no separators, not {cell!r}")
+    return int(whole[1])
+
+
+def _names(cells: list[str]) -> list[str]:
+    return [re.sub(r"[\s-]+", "_", cell.strip().strip('"\ufeff').lower()) for cell in cells]
+
+
+def _is_header(cells: list[str]) -> bool:
+    return {"m", "n", "k"} <= set(_names(cells))
+
+
+def _header(cells: list[str], columns: Sequence[str], required: Sequence[Sequence[str]]) -> list[str]:
+    names = _names(cells)
+    if missing := [" or ".join(choices) for choices in required if set(choices).isdisjoint(names)]:
+        raise FormatError(f"the header has no column {', '.join(missing)}")
+    if repeated := [key for key in columns if names.count(key) > 1]:
+        raise FormatError(f"the header has the column {repeated[0]} twice")
+    return names

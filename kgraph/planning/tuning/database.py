@@ -1,0 +1,163 @@
+"""Trials in an SQLite file, which several tuners can share."""
+
+from __future__ import annotations
+
+import json
+import math
+import sqlite3
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import astuple, dataclass
+from functools import lru_cache
+from os import PathLike
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kgraph.errors import ArgumentError, FormatError, KGraphError
+
+SIMULATOR = "simulator"
+APPLICATION_ID, VERSION = int.from_bytes(b"kgra"), 1
+_BUSY_SECONDS = 60
+_SCHEMA = """
+CREATE TABLE trials (
+    device TEXT NOT NULL,
+    target TEXT NOT NULL,
+    multiprocessors INTEGER NOT NULL,
+    problem TEXT NOT NULL,
+    kernel TEXT NOT NULL,
+    seconds REAL CHECK (seconds > 0),
+    retimed_seconds REAL CHECK (retimed_seconds > 0),
+    failure TEXT,
+    PRIMARY KEY (device, target, multiprocessors, problem, kernel),
+    CHECK (seconds IS NOT NULL OR failure IS NOT NULL)
+) WITHOUT ROWID
+"""
+_HARDWARE = "device = ? AND target = ? AND multiprocessors = ?"
+File = str | PathLike[str]
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Where a trial ran. `device` is the GPU's name, or "simulator"."""
+
+    device: str
+    target: str
+    multiprocessors: int
+
+    def __str__(self) -> str:
+        return f"{self.device} ({self.target}, {self.multiprocessors} multiprocessors)"
+
+
+class Trial(NamedTuple):
+    kernel: str
+    first_seconds: float | None = None
+    retimed_seconds: float | None = None
+    failure: str | None = None
+
+    @property
+    def seconds(self) -> float:
+        """The time that counts: the later one, or infinity for a kernel that failed."""
+        return math.inf if self.failure is not None else self.retimed_seconds or self.first_seconds or math.inf
+
+
+def fastest(trials: Iterable[Trial]) -> Trial | None:
+    return min((trial for trial in trials if trial.failure is None), key=lambda trial: trial.seconds, default=None)
+
+
+def key_of(problem: Any) -> str:
+    from kgraph.io.problems import encode_problem
+
+    return json.dumps(encode_problem(problem), sort_keys=True)
+
+
+@lru_cache(4096)
+def problem_of(key: str) -> Any:
+    from kgraph.io.problems import decode_problem
+
+    try:
+        return decode_problem(json.loads(key))
+    except (ValueError, TypeError, RecursionError, KGraphError) as error:
+        raise FormatError(f"cannot read the problem {key!r:.200}: {error}") from None
+
+
+class Database:
+    """A context manager. Each `record` is committed at once, so a kill loses no finished trial."""
+
+    def __init__(self, path: File, create: bool = False) -> None:
+        self.path = Path(path)
+        if not create and not self.path.exists():
+            raise FormatError(f"cannot read {path}: there is no such file")
+        with self._named_errors():
+            self._connection = sqlite3.connect(self.path.absolute(), _BUSY_SECONDS, isolation_level=None)
+        try:
+            self._open(create)
+        except KGraphError:
+            self._connection.close()
+            raise
+
+    def __enter__(self) -> Database:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._connection.close()
+
+    def hardware(self, device: str | None = None) -> list[Hardware]:
+        """All that has trials, or that which has `device` in its name."""
+        rows = self._execute("SELECT DISTINCT device, target, multiprocessors FROM trials ORDER BY 1, 2, 3")
+        found = [Hardware(*row) for row in rows]
+        return [hardware for hardware in found if (device or "").lower() in str(hardware).lower()]
+
+    def trials(self, hardware: Hardware) -> dict[Any, dict[str, Trial]]:
+        """By problem, and then by kernel id."""
+        query = f"SELECT problem, kernel, seconds, retimed_seconds, failure FROM trials WHERE {_HARDWARE}"
+        found: dict[Any, dict[str, Trial]] = {}
+        with self._named_errors():
+            for key, kernel, *times, failure in self._connection.execute(query, astuple(hardware)):
+                if not all(time is None or (isinstance(time, float) and 0 < time < math.inf) for time in times):
+                    raise FormatError(f"the times of {kernel} for {key} must be positive numbers, not {times}")
+                found.setdefault(problem_of(key), {})[kernel] = Trial(kernel, times[0], times[1], failure)
+        return found
+
+    def record(self, hardware: Hardware, problem: Any, trial: Trial) -> None:
+        """A time that `trial` lacks stays as it was."""
+        self._execute(
+            "INSERT INTO trials VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET failure = excluded.failure, "
+            "seconds = coalesce(excluded.seconds, seconds), "
+            "retimed_seconds = coalesce(excluded.retimed_seconds, retimed_seconds)",
+            (*astuple(hardware), key_of(problem), *trial),
+        )
+
+    def _open(self, create: bool) -> None:
+        self._execute("BEGIN IMMEDIATE" if create else "BEGIN")  # two tuners may both find the file empty
+        [(application, version, tables)] = self._execute(
+            "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+        )
+        if create and not (application or version or tables):
+            for statement in (_SCHEMA, f"PRAGMA application_id = {APPLICATION_ID}", f"PRAGMA user_version = {VERSION}"):
+                self._execute(statement)
+        elif application != APPLICATION_ID:
+            raise FormatError(f"{self.path} is not a kgraph tuning database")
+        elif version > VERSION:
+            raise FormatError(
+                f"{self.path} is version {version} of the tuning database, and this kgraph reads up to {VERSION}; "
+                "upgrade kgraph-toolkit"
+            )
+        self._execute("COMMIT")
+
+    def _execute(self, statement: str, values: tuple[Any, ...] = ()) -> list[Any]:
+        with self._named_errors():
+            return self._connection.execute(statement, values).fetchall()
+
+    @contextmanager
+    def _named_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, FormatError) as error:
+            raise FormatError(f"cannot use {self.path} as a tuning database: {error}") from None
+
+
+def only_hardware(found: Collection[Hardware]) -> Hardware:
+    if len(found) > 1:
+        names = " and ".join(sorted(map(str, found)))
+        raise ArgumentError(f"there are trials on {names}; choose one with --hardware and a part of its name")
+    return next(iter(found))

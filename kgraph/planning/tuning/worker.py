@@ -1,0 +1,76 @@
+"""The child process that runs trials. It reads a request from each line of JSON, and answers in the same way."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import queue
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TextIO
+
+from kgraph.errors import KGraphError, ToolError
+from kgraph.planning.tuning import gemm
+from kgraph.planning.tuning.database import SIMULATOR, problem_of
+from kgraph.planning.tuning.devices import Gpu, Simulator
+from kgraph.planning.tuning.measurement import Bench
+
+_IDLE_SECONDS = 600  # a cluster's worker outlives a tuner that is killed
+
+
+def lock_path(name: str) -> Path:
+    return Path(tempfile.gettempdir(), f"kgraph-{os.getuid()}-{name}.lock")
+
+
+def serve(device_name: str, replies: TextIO) -> None:
+    def say(**message: Any) -> None:
+        print(json.dumps(message), file=replies, flush=True)
+
+    @contextmanager
+    def turn() -> Iterator[None]:
+        say(state="waiting")
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            say(state="running")
+            yield
+        finally:
+            fcntl.flock(lock, fcntl.LOCK_UN)
+            say(state="building")
+
+    requests: queue.Queue[str] = queue.Queue()
+    threading.Thread(target=_listen, args=(requests,), daemon=True).start()
+    try:
+        device = Simulator() if device_name == SIMULATOR else Gpu()
+        lock = os.open(lock_path(device.lock_name), os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o600)
+    except (KGraphError, OSError) as error:
+        say(failure=str(error))
+        return
+    say(hardware=vars(device.hardware))
+    bench = Bench(device, turn)
+    while True:
+        request = json.loads(requests.get(timeout=_IDLE_SECONDS))
+        try:
+            problem = problem_of(request["problem"])
+            plan = gemm.plan(problem, request["kernel"], device.hardware)
+            say(seconds=bench.seconds(plan, gemm.case(problem), request["samples"]))
+        except Exception as error:  # whatever a candidate does is its result
+            # After a fault on the GPU, the driver refuses every later call of this process.
+            say(failure=f"{type(error).__name__}: {error}", restart=isinstance(error, ToolError))
+
+
+def _listen(requests: queue.Queue[str]) -> None:
+    for line in sys.stdin:
+        requests.put(line)
+    os._exit(0)  # the tuner is gone, and a trial that hangs must not keep the lock
+
+
+if __name__ == "__main__":
+    with os.fdopen(os.dup(1), "w") as pipe, suppress(queue.Empty):
+        os.dup2(2, 1)  # so that nothing that is printed passes for a reply
+        serve(sys.argv[1], pipe)
+    os._exit(0)  # an orderly exit would wait for the listener's hold on stdin
