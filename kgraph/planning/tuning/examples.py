@@ -45,7 +45,9 @@ def read_examples(sources: Sources, device: str | None) -> tuple[Hardware, list[
         examples = list(_of_runs([run for path in tables for run in read_ck_benchmarks(path)]))
     examples = [example for example in examples if np.isfinite(example.seconds).any()]
     if not examples:
-        raise ArgumentError(f"there is no successful trial{f' on {device}' * bool(device)} in {', '.join(map(str, paths))}")
+        raise ArgumentError(
+            f"there is no successful trial{f' on {device}' * bool(device)} in {', '.join(map(str, paths))}"
+        )
     return hardware, examples
 
 

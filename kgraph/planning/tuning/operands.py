@@ -17,7 +17,7 @@ _PERIOD = 1_048_573  # a prime, so that no two rows of a matrix are alike
 
 @cache
 def random_block(dtype: DType) -> np.ndarray:
-    return np.random.default_rng(0).standard_normal(_PERIOD, np.float32).astype(dtype.numpy)
+    return np.random.default_rng(0).normal(0, 0.5, _PERIOD).astype(dtype.numpy)
 
 
 class Operand(NamedTuple):
@@ -42,7 +42,9 @@ class Operand(NamedTuple):
     def within(self, memory: np.ndarray) -> np.ndarray:
         """A view of an array of bytes."""
         width = self.dtype.bytes
-        return np.ndarray(self.shape, self.dtype.numpy, memory.data, self.start * width, [s * width for s in self.strides])
+        return np.ndarray(
+            self.shape, self.dtype.numpy, memory.data, self.start * width, [s * width for s in self.strides]
+        )
 
 
 def side_by_side(inputs: Mapping[str, Operand]) -> dict[str, Operand]:

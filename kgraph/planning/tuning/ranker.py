@@ -36,7 +36,9 @@ class Ranker:
     def predict(self, features: Mapping[str, np.ndarray]) -> np.ndarray:
         """Seconds, from a column for each feature."""
         if missing := [name for name in (*self.feature_names, "seconds") if name not in features]:
-            raise ArgumentError(f"this ranker needs the feature {missing[0]!r}, which is not known here; train it again")
+            raise ArgumentError(
+                f"this ranker needs the feature {missing[0]!r}, which is not known here; train it again"
+            )
         return features["seconds"] * np.exp(self._forest(matrix(features, self.feature_names)))
 
     def check(self, hardware: Hardware) -> None:

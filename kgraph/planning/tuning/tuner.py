@@ -65,7 +65,9 @@ def tune(
             samples = _RETIMING_SAMPLES if first_seconds else _SAMPLES
             running = timeout if device == SIMULATOR else min(timeout, _GPU_GRACE) + _GPU_SLOWDOWN * samples * estimate
             request = {"hardware": vars(hardware), "problem": key_of(problem), "kernel": kernel, "samples": samples}
-            return _Task(problem, kernel, request | {"limits": {"building": timeout, "running": running}}, first_seconds)
+            return _Task(
+                problem, kernel, request | {"limits": {"building": timeout, "running": running}}, first_seconds
+            )
 
         def untried(problem: Gemm, trials: Mapping[str, Trial]) -> Iterator[_Task]:
             space = spaces[problem]
@@ -172,7 +174,12 @@ def _bar(title: str, total: int, shown: bool) -> Iterator[Callable[[Trial], None
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.fields[failed]} failed")
+    columns = (
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        "{task.fields[failed]} failed",
+    )
     with Progress(*columns, console=Console(stderr=True, quiet=not (shown and total))) as bar:
         row = bar.add_task(title, total=total, failed=0)
         yield lambda trial: bar.update(row, advance=1, failed=bar.tasks[0].fields["failed"] + bool(trial.failure))

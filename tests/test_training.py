@@ -1,0 +1,152 @@
+import json
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import kgraph as kg
+from kgraph.cli import app
+from kgraph.planning import tuning
+from kgraph.planning.features.inputs import KERNEL_DEFAULTS
+from kgraph.planning.tuning import gemm, training
+from kgraph.planning.tuning.forest import Forest
+from kgraph.planning.tuning.ranker import matrix
+
+lightgbm = pytest.importorskip("lightgbm")
+GPU = tuning.Hardware("NVIDIA H100", "sm_90", 132)
+PROBLEMS = [kg.Gemm(256 * size, 1024, 512 + 128 * size, "bf16", "rcr") for size in range(1, 13)]
+
+
+def true_seconds(space):
+    """A GPU on which, unknown to the model, deep pipelines are slow."""
+    return space.columns["seconds"] * np.where(space.columns["stages"] > 2, 4, 1)
+
+
+def measure(path, problems, hardware=GPU, places=None):
+    with tuning.Database(path, create=True) as database:
+        database._execute("PRAGMA synchronous = OFF")
+        for problem in problems:
+            space = gemm.space(problem, hardware)
+            seconds = true_seconds(space)
+            for place in places or {*range(15), *seconds.argsort()[:15]}:
+                database.record(hardware, problem, tuning.Trial(space.ids[place], float(seconds[place])))
+    return path
+
+
+@pytest.fixture(autouse=True)
+def no_gpu(monkeypatch):
+    monkeypatch.setattr("kgraph.planning.tuning.ranker._gpu_present", lambda: None)
+
+
+@pytest.fixture(scope="module")
+def databases(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trials")
+    return measure(folder / "train.db", PROBLEMS[:10]), measure(folder / "test.db", PROBLEMS[9:])
+
+
+@pytest.fixture(scope="module")
+def trained(databases):
+    return tuning.train(databases[0], test=databases[1], folds=3, trees=60)
+
+
+def test_a_ranker_learns_what_the_model_misses(trained, databases, tmp_path):
+    for scores in (trained.cross_validated, trained.held_out):
+        assert scores.learned.mean > 0.95 > scores.analytical.mean
+    kg.save(trained.ranker, tmp_path / "ranker.json")
+    loaded, space = kg.load(tmp_path / "ranker.json"), gemm.space(PROBLEMS[-1], GPU)
+    assert tuning.evaluate(databases[1], loaded) == trained.held_out
+    assert kg.plan(PROBLEMS[-1], ranker=loaded).id == space.ids[loaded.seconds(PROBLEMS[-1], space).argmin()]
+
+
+def test_no_shape_is_scored_by_a_model_that_saw_it(databases, monkeypatch):
+    fitted, fit = [], training._fit
+    monkeypatch.setattr(
+        training, "_fit", lambda seen, *rest: fitted.append({e.shape for e in seen}) or fit(seen, *rest)
+    )
+    tuning.train(databases[0], test=databases[1], folds=3, trees=1)
+    everything, *folds = fitted
+    assert everything == set(map(gemm.shape, PROBLEMS[:9]))
+    assert all(sum(shape in fold for fold in folds) == 2 for shape in everything)
+
+
+def test_predictions_are_lightgbms(trained):
+    rows = matrix(gemm.features(PROBLEMS[0], gemm.space(PROBLEMS[0], GPU), GPU), trained.ranker.feature_names)
+    expected = lightgbm.Booster(model_str=trained.ranker.model).predict(rows)
+    assert np.ptp(expected) and np.allclose(Forest(trained.ranker.model, rows.shape[1])(rows), expected)
+
+
+def test_unmeasured_and_failed_picks_show(tmp_path):
+    path = measure(tmp_path / "t.db", PROBLEMS[:2], places=[1])
+    with tuning.Database(path) as database:
+        database.record(GPU, PROBLEMS[0], tuning.Trial(gemm.space(PROBLEMS[0], GPU).ids[0], failure="wrong"))
+    score = tuning.evaluate(path).analytical
+    assert (score.mean, score.minimum, score.unmeasured) == (0.5, 0, [gemm.describe(PROBLEMS[1])])
+    assert "1 first pick(s) not measured" in str(score)
+
+
+def test_other_hardware_is_refused(trained, databases, tmp_path, monkeypatch):
+    other = replace(GPU, device="NVIDIA H200")
+    path = measure(tmp_path / "t.db", PROBLEMS[:1], other)
+    monkeypatch.setattr("kgraph.planning.tuning.ranker._gpu_present", lambda: other)
+    for refused in (
+        lambda: tuning.evaluate(path, trained.ranker),
+        lambda: tuning.train([databases[0], path]),
+        lambda: tuning.train(databases[0], test=path),
+        lambda: kg.plan(PROBLEMS[0], ranker=trained.ranker),
+    ):
+        with pytest.raises(kg.KGraphError, match="H200"):
+            refused()
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("end of trees", ""),
+        ("left_child=", "left_child=0 "),
+        ("num_leaves=", "num_leaves=9"),
+        ("split_feature=", "split_feature=999"),
+        ("leaf_value=", "leaf_value=x"),
+        ("right_child=", "right="),
+        ("decision_type=2", "decision_type=1"),
+    ],
+)
+def test_a_damaged_model_is_an_error(trained, tmp_path, old, new):
+    ranker, path = trained.ranker, tmp_path / "ranker.json"
+    kg.save(ranker, path)
+    path.write_text(path.read_text().replace(old, new, 1))
+    with pytest.raises(kg.KGraphError, match=r"ranker.json > model: it is damaged"):
+        kg.load(path)
+    with pytest.raises(kg.KGraphError, match=r"damaged|not a whole"):
+        tuning.Ranker(ranker.model.replace(old, new, 1), ranker.feature_names, GPU)
+
+
+def test_the_command(databases, tmp_path):
+    line = ["train", str(databases[0]), "--test", str(databases[1]), "--trees", "3", "--folds", "2"]
+    report = json.loads(CliRunner().invoke(app, [*line, "--json", "-o", str(tmp_path / "r.json")]).stdout)
+    assert len(report["held_out"]["analytical"]["by_problem"]) == 3 and kg.load(tmp_path / "r.json").hardware == GPU
+    assert "held-out, 3 problem(s)\n  learned     mean" in CliRunner().invoke(app, line).stdout
+
+
+def test_composable_kernels_benchmarks(tmp_path):
+    kernel = KERNEL_DEFAULTS | {"pipeline": "compv3", "dtype": "fp8", "layout": "rcr", "n": 512, "k": 512}
+    runs = [
+        kernel | {"m": m, "tile_m": tile, "tflops": 100 if (tile == 32) == (m < 100) else 10}
+        for m in (*range(1, 21), *range(1000, 1020))
+        for tile in (32, 256)
+    ]
+    (tmp_path / "ck.csv").write_text("\n".join(",".join(map(str, row)) for row in (runs[0], *map(dict.values, runs))))
+    ranker, scores, _ = tuning.train(tmp_path / "ck.csv", trees=60)
+    assert scores.learned.mean > 0.9 and scores.analytical is None
+    with pytest.raises(kg.KGraphError, match="composable_kernel"):
+        kg.plan(PROBLEMS[0], ranker=ranker)
+
+
+def test_missing_packages_say_what_to_install(databases, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "lightgbm", None)
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    with pytest.raises(kg.KGraphError, match=r"kgraph-toolkit\[tune\]"):
+        tuning.train(databases[0])
+    with pytest.raises(kg.KGraphError, match=r"kgraph-toolkit\[tune\]"):
+        tuning.tune(PROBLEMS, tmp_path / "t.db", scheduler="unused")

@@ -1,0 +1,256 @@
+import contextlib
+import fcntl
+import math
+import sqlite3
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import kgraph as kg
+from kgraph.dtypes import DType
+from kgraph.planning import selection, tuning
+from kgraph.planning.tuning import child, devices, gemm, worker
+from kgraph.planning.tuning.database import key_of
+from kgraph.planning.tuning.measurement import Bench, WrongResult
+from kgraph.planning.tuning.sampling import shortlist
+
+SMALL = kg.Gemm(24, 16, 32, "f16", "rcr")
+FUSED = kg.Gemm(
+    9, 20, 16, "bf16", "crc", batch=2, alpha=0.5, beta=2, bias=True, activation="gelu", residual=True, ldc=16
+)
+H100 = tuning.Hardware("NVIDIA H100", "sm_90", 132)
+SIMULATOR = replace(H100, device="simulator")
+FAULTS = """
+import os, time
+from kgraph.planning.tuning import gemm
+
+def plan(problem, kernel, hardware, real=gemm.plan):
+    fault = {faults}.get(kernel)
+    print("this is no reply", flush=True)
+    if fault == "crash":
+        os.abort()
+    if fault == "raise":
+        raise ValueError("no such luck")
+    planned = real(problem, kernel, hardware)
+    if fault == "hang":
+        planned.__class__ = type("Hanging", (type(planned),), dict(__call__=lambda *_, **__: time.sleep(1000)))
+    return planned
+
+gemm.plan = plan
+"""
+
+
+@pytest.fixture(autouse=True)
+def private_locks(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr("tempfile.tempdir", None)
+
+
+@pytest.fixture
+def faults(tmp_path, monkeypatch):
+    """Makes kernels misbehave, in the children."""
+
+    def install(by_kernel):
+        (tmp_path / "sitecustomize.py").write_text(FAULTS.format(faults=by_kernel))
+        monkeypatch.syspath_prepend(tmp_path)
+
+    return install
+
+
+@pytest.fixture(params=["simulator", "gpu"])
+def backend(request):
+    if request.param == "gpu":
+        request.getfixturevalue("gpu")
+    return devices.Gpu() if request.param == "gpu" else devices.Simulator()
+
+
+def stored(path, hardware=SIMULATOR):
+    with tuning.Database(path) as database:
+        return database.trials(hardware)
+
+
+def fill(path, *rows):
+    with tuning.Database(path, create=True) as database:
+        for hardware, problem, *trial in rows:
+            database.record(hardware, problem, tuning.Trial(*trial))
+    return path
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "kgraph", "tune", *map(str, arguments)]
+
+
+def test_a_killed_tuner_resumes_and_exports(tmp_path):
+    path, shapes = fill(tmp_path / "t.db"), tmp_path / "shapes.csv"
+    shapes.write_text("m,n,k,dtype\n24,16,32,f16\n")
+    line = command(shapes, "--database", path, "--device", "simulator", "--candidates", 3, "--jobs", 1)
+    with subprocess.Popen(line, stderr=subprocess.DEVNULL) as first:
+        while not (before := stored(path)) and first.poll() is None:
+            time.sleep(0.02)
+        first.kill()
+    done = subprocess.run([*line, "--export", tmp_path / "library.json"], capture_output=True, text=True)
+    after = stored(path)[SMALL]
+    assert done.returncode == 0 and "timing the best again" in done.stderr
+    assert len(after) == 3 and all(trial.seconds == trial.retimed_seconds for trial in after.values())
+    assert all(after[kernel].first_seconds == trial.first_seconds for kernel, trial in before[SMALL].items())
+    best = min(after.values(), key=lambda trial: trial.seconds).kernel
+    assert best in done.stdout
+    assert kg.load(tmp_path / "library.json").find_best(SMALL, selection.Hardware("simulator", 132)).name == best
+
+
+def test_failures_and_crashes_are_recorded_and_can_be_retried(tmp_path, faults):
+    ids = gemm.space(SMALL, SIMULATOR).ids
+    faults({ids[0]: "crash", ids[1]: "raise"})
+    options = {"device": "simulator", "jobs": 1, "progress": False}
+    best, *failed = tuning.tune(SMALL, tmp_path / "t.db", 3, **options)[SMALL]
+    failures = {trial.kernel: trial.failure for trial in failed}
+    assert best.retimed_seconds and "died with status -6" in failures[ids[0]] and "no such luck" in failures[ids[1]]
+    faults({})
+    again = tuning.tune(SMALL, tmp_path / "t.db", 1, retry=True, **options)[SMALL]
+    assert [trial.kernel for trial in again if trial.failure] == [ids[1]]
+
+
+def test_a_hang_is_ended_but_waiting_for_the_device_is_no_hang(faults, monkeypatch):
+    kernel = gemm.space(SMALL, SIMULATOR).ids[0]
+    faults({kernel: "hang"})
+    request = {"hardware": vars(SIMULATOR), "problem": key_of(SMALL), "kernel": kernel, "samples": 1}
+    with contextlib.closing(child.Child("simulator")) as runner, worker.lock_path("simulator").open("w") as lock:
+        runner.hardware()
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        get, limits = runner._lines.get, []
+
+        def spy(timeout):
+            limits.append(timeout)
+            if timeout is None:
+                fcntl.flock(lock, fcntl.LOCK_UN)
+            return get(timeout=timeout)
+
+        monkeypatch.setattr(runner._lines, "get", spy)
+        reply = runner.run(request | {"limits": {"building": 300, "running": 1}})
+        assert "hung: still running" in reply["failure"] and limits[:3] == [300, None, 1]
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # the child that hung holds it no more
+        with pytest.raises(kg.KGraphError, match="different hardware"):
+            runner.run(request | {"hardware": vars(H100)})
+
+
+def test_a_cluster_shares_the_work(tmp_path):
+    distributed = pytest.importorskip("distributed")
+    settings = {"processes": False, "protocol": "tcp://", "host": "127.0.0.1", "dashboard_address": None}
+    with distributed.LocalCluster(n_workers=2, threads_per_worker=1, **settings) as cluster:
+        trials = tuning.tune(SMALL, tmp_path / "t.db", 2, device="simulator", scheduler=cluster.scheduler_address)
+        assert all(worker.state.executed_count for worker in cluster.workers.values())
+    assert [bool(trial.retimed_seconds) for trial in trials[SMALL]] == [True, True]
+
+
+def test_tuning_on_the_gpu(gpu, tmp_path):
+    problems = [kg.Gemm(512, 384, 4096, "bf16", "rcr"), kg.Gemm(1000, 777, 130, "f16", "rrr"), FUSED]
+    for problem, trials in tuning.tune(problems, tmp_path / "t.db", 4, jobs=4).items():
+        assert [trial.failure for trial in trials] == [None] * 4 and trials[0].retimed_seconds
+        assert kg.plan(problem, library=tuning.library(tmp_path / "t.db")).id == trials[0].kernel
+
+
+def test_results_are_checked(backend):
+    bench, case, plan = Bench(backend, contextlib.nullcontext), gemm.case(FUSED), kg.plan(FUSED)
+    assert bench.seconds(plan, case, 3) > 0
+    with pytest.raises(WrongResult, match="sampled elements are wrong"):
+        bench.seconds(kg.plan(replace(FUSED, alpha=0.55)), case, 1)
+    plan.__class__ = type("Idle", (kg.Plan,), {"__call__": lambda *_, **__: None})
+    with pytest.raises(WrongResult, match=r"360 element\(s\) of the output were not written"):
+        bench.seconds(plan, case, 1)
+
+
+def test_the_last_row_and_column_are_sampled():
+    case = gemm.case(kg.Gemm(1000, 777, 8))
+    assert case.places[-1, -1] == 1000 * 777 - 1 and case.inputs["a"].end <= case.inputs["b"].start
+
+
+def test_the_nan_counter(device, random):
+    x = random(11, 1024, dtype="bf16")
+    x[0, 0], x[10, 1023], x[5, 77] = np.nan, np.nan, -np.inf
+    assert device.call(devices.nan_counter(DType.BF16), x).tolist() == [3]
+    assert devices.nan_counter(DType.BF16).stages[0]._built().binary.spilled_bytes == 0
+
+
+def test_the_shortlist_is_half_the_best_and_half_a_spread():
+    space = gemm.space(kg.Gemm(512, 1024, 8192, "bf16", "rcr"), H100)
+    estimates, names, traits = space.columns["seconds"], list(map(gemm.kernel_name, space.ids)), gemm.traits(space)
+    chosen = shortlist(names, estimates, traits, 40, 0)
+    assert chosen[:20] == list(range(20)) and len(set(chosen)) == 40 and estimates[chosen].max() <= 3 * estimates[0]
+    assert len(set(traits[chosen, 0])) > len(set(traits[:40, 0]))
+    assert chosen == shortlist(names, estimates, traits, 40, 0) != shortlist(names, estimates, traits, 40, 1)
+    assert sorted(shortlist(names[:3], np.array([1, 10, 100]), traits[:3], 40, 0)) == [0, 1, 2]
+
+
+def test_later_times_count_and_tuners_share_a_database(tmp_path):
+    with tuning.Database(tmp_path / "t.db", create=True) as one, tuning.Database(tmp_path / "t.db") as other:
+        one.record(H100, SMALL, tuning.Trial("a", 1.0, 3.0))
+        other.record(H100, SMALL, tuning.Trial("a", 2.0))
+        other.record(H100, SMALL, tuning.Trial("b", 1.0, failure="wrong"))
+        assert [trial.seconds for trial in one.trials(H100)[SMALL].values()] == [3.0, math.inf]
+        assert one.trials(replace(H100, multiprocessors=114)) == {}
+
+
+@pytest.mark.parametrize(
+    ("statement", "message"),
+    [
+        ("PRAGMA user_version = 2", "t.db is version 2"),
+        ("PRAGMA application_id = 0", "t.db is not a kgraph tuning database"),
+        ("UPDATE trials SET problem = '{'", "t.db.*cannot read the problem"),
+        ("UPDATE trials SET seconds = 'fast'", "t.db.*positive numbers"),
+        ("DROP TABLE trials", "t.db.*no such table"),
+    ],
+)
+def test_other_files_are_refused(tmp_path, statement, message):
+    path = fill(tmp_path / "t.db", (H100, SMALL, "a", 1.0))
+    with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as connection:
+        connection.execute(statement)
+    with pytest.raises(kg.KGraphError, match=message), tuning.Database(path, create=True) as database:
+        database.trials(H100)
+
+
+def test_a_library_answers_only_for_what_was_measured(tmp_path):
+    first, second = gemm.space(SMALL, H100).ids[:2]
+    biased, elsewhere = replace(SMALL, bias=True), replace(SMALL, m=48)
+    path = fill(
+        tmp_path / "t.db",
+        (H100, SMALL, first, 1.0, 3.0),
+        (H100, SMALL, second, 2.0),
+        (H100, SMALL, "broken", 0.1, None, "wrong"),
+        (H100, biased, first, 1.0),
+        (SIMULATOR, elsewhere, first, 1.0),
+    )
+    subprocess.run(command("--database", path, "--export", tmp_path / "library.json"), check=True)
+    library, here = kg.load(tmp_path / "library.json"), selection.Hardware("sm_90", 132)
+    assert kg.plan(SMALL, library=library).id == second and library.find_best(biased, here).name == first
+    changes = [{"activation": "relu"}, {"beta": 1}, {"dtype": "bf16"}, {"layout": "rrr"}, {"lda": 33}, {"batch": 2}]
+    for change in [*changes, {"m": 48}, {"workspace_limit": 0}, {"deterministic": True}]:
+        assert library.find_best(replace(SMALL, **change), here) is None
+    assert library.find_best(SMALL, selection.Hardware("sm_90", 114)) is None
+    fill(path, (replace(H100, device="NVIDIA H200"), SMALL, first, 1.0))
+    with pytest.raises(kg.KGraphError, match=r"H100.*H200.*choose one"):
+        tuning.library(path)
+    assert tuning.library(path, "h200").find_best(SMALL, here).name == first
+
+
+def test_shapes_as_people_save_them(tmp_path):
+    path = tmp_path / "shapes.csv"
+    path.write_bytes("\ufeffMy shapes\r\nNote;M;N;K;DType;Batch\r\n\r\nx;24;16;32;FP16;\r\ny;1;2;3;;4\r\n".encode())
+    assert tuning.read_shapes(path) == [SMALL, kg.Gemm(1, 2, 3, "bf16", "rcr", batch=4)]
+    assert len(tuning.read_shapes(Path(kg.__file__).parent / "bench" / "test_shapes.csv")) == 100
+    for text, message in [("1,2,x,rcr", "line 2: column 3: k must"), ("1,2,3,rc", "line 2: layout"), ("", "no shapes")]:
+        path.write_text(f"m,n,k,layout\n{text}\n")
+        with pytest.raises(kg.KGraphError, match=message):
+            tuning.read_shapes(path)
+
+
+@pytest.mark.parametrize(
+    "bad", [{"candidates": 0}, {"jobs": 0}, {"device": "tpu"}, {"timeout": 0}, {"ranker": 1}, {"problems": [3]}]
+)
+def test_bad_options(tmp_path, bad):
+    with pytest.raises(kg.KGraphError, match=next(iter(bad))):
+        tuning.tune(**{"problems": SMALL, "database": tmp_path / "t.db"} | bad)
