@@ -20,8 +20,8 @@ PROBLEMS = [kg.Gemm(256 * size, 1024, 512 + 128 * size, "bf16", "rcr") for size 
 
 
 def true_seconds(space):
-    """A GPU on which, unknown to the model, deep pipelines are slow."""
-    return space.columns["seconds"] * np.where(space.columns["stages"] > 2, 4, 1)
+    """A GPU on which, unknown to the model, tiles of more than 64 rows are slow."""
+    return space.columns["seconds"] * np.where(space.columns["tile_m"] > 64, 4, 1)
 
 
 def measure(path, problems, hardware=GPU, places=None):

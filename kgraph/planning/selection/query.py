@@ -66,7 +66,7 @@ class Query:
         self.gfx_version, self.is_amd = int(amd[1], 16) if amd else 0, bool(amd)
         self._set_operands(problem)
         self.alpha, self.beta, self.deterministic = problem.alpha, problem.beta, bool(problem.deterministic)
-        self.bias, self.residual = bool(problem.bias), bool(problem.residual)
+        self.bias, self.residual, self.scaled = bool(problem.bias), bool(problem.residual), bool(problem.scaled)
         self.activation = str(problem.activation or "none")
         self.flops = 2 * math.prod(self.sizes)
         self.output_elements = self.m * self.n * self.batch

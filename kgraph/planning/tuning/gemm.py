@@ -11,7 +11,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from kgraph.dtypes import as_dtype
+from kgraph.dtypes import DType, as_dtype
 from kgraph.errors import ArgumentError, FormatError
 from kgraph.graph.parameters import WIDEST_ACCESS, dense_strides
 from kgraph.graph.sizes import is_symbolic
@@ -19,6 +19,9 @@ from kgraph.planning import selection
 from kgraph.planning.csv_rows import positive_integer, read_rows
 from kgraph.planning.features import GemmFeatureEngine
 from kgraph.planning.gemm import Gemm
+from kgraph.planning.gemm.choice import Wishes
+from kgraph.planning.gemm.planner import plan_gemm
+from kgraph.planning.gemm.problem import check_runnable
 from kgraph.planning.gemm.space import Space, candidates
 from kgraph.planning.plan import Plan
 from kgraph.planning.selection.predicates import Field, Same
@@ -30,7 +33,7 @@ from kgraph.targets import get_target
 _ROWS, _COLUMNS = 6, 16  # that are checked, in the first and the last product of a batch
 _SUM_ERROR = {8: 5e-2, 16: 2e-3, 32: 1e-4}  # by the operands' bits: matrix units truncate as they add
 _KIND = ("operation", "transposed", "a_type", "b_type", "out_type", "high_precision_accumulate", "variant")
-_EPILOGUE = ("alpha", "beta", "bias", "activation", "residual", "deterministic")
+_EPILOGUE = ("alpha", "beta", "bias", "activation", "residual", "scaled", "deterministic")
 _ACTIVATIONS = {
     None: lambda x: x,
     "relu": lambda x: np.maximum(x, 0),
@@ -56,11 +59,11 @@ def read_shapes(path: File, dtype: str = "bf16", layout: str = "rcr", batch: int
 
 
 def tunable(problem: Any) -> Gemm:
-    """The problem as a database gives it back."""
     if not isinstance(problem, Gemm):
         raise ArgumentError(f"tuning takes kg.Gemm problems, not {type(problem).__name__}")
     if any(is_symbolic(size) or not size for size in (problem.m, problem.n, problem.k, *problem.batch_shape)):
         raise ArgumentError(f"tuning needs sizes that are positive numbers, unlike {describe(problem)}")
+    check_runnable(problem)
     return problem
 
 
@@ -74,17 +77,15 @@ def describe(problem: Gemm) -> str:
 
 
 def space(problem: Gemm, hardware: Hardware) -> Space:
-    return candidates(problem, get_target(hardware.target))
+    return candidates(problem, hardware.target)
 
 
 def plan(problem: Gemm, kernel: str, hardware: Hardware) -> Plan:
-    from kgraph.api.graphs import plan
-
-    return plan(problem, hardware.target, id=kernel)
+    return plan_gemm(problem, get_target(hardware.target), Wishes(id=kernel))
 
 
 def kernel_name(kernel: str) -> str:
-    """An id without its split, which is only an argument."""
+    """An id without its split: every split above 1 has the same binaries."""
     return kernel.partition("+")[0]
 
 
@@ -94,7 +95,7 @@ def binary_of(problem: Gemm, kernel: str) -> Hashable:
         math.gcd(int(size) * as_dtype(problem.dtype).bytes, WIDEST_ACCESS) for size in problem.leading_dimensions
     ]
     anywhere = replace(problem, m=1, n=1, k=1, batch=(2,) * len(problem.batch_shape), lda=None, ldb=None, ldc=None)
-    return kernel_name(kernel), anywhere, *alignments
+    return kernel_name(kernel), kernel.endswith("+1"), anywhere, *alignments
 
 
 def traits(space: Space) -> np.ndarray:
@@ -118,6 +119,8 @@ def case(problem: Gemm) -> Case:
     out = matrix(2, m, n)
     terms = {"c": problem.beta and out, "residual": problem.residual and out}
     terms["bias"] = problem.bias and Operand(out.dtype, (n,), (1,))
+    for name, length in (("scale_a", m), ("scale_b", n)):
+        terms[name] = problem.scaled and Operand(DType.F32, (length,), (1,))
     inputs = side_by_side({"a": matrix(0, m, k), "b": matrix(1, k, n)} | {name: x for name, x in terms.items() if x})
     corners = sorted({tuple(0 for _ in batch), tuple(size - 1 for size in batch)})
     return Case(inputs, out, *map(np.vstack, zip(*(_sample(problem, inputs, out, at) for at in corners), strict=True)))
@@ -136,8 +139,9 @@ def _sample(problem: Gemm, inputs: Mapping[str, Operand], out: Operand, at: tupl
     def term(name: str, *indices: Any) -> Any:
         return inputs[name].values(*indices) if name in inputs else 0
 
-    y = problem.alpha * (a @ b) + problem.beta * term("c", *at, rows, columns) + term("bias", columns)
-    magnitude = abs(problem.alpha) * np.sqrt(a**2 @ b**2) + abs(y) + 1
+    scale = problem.alpha * (term("scale_a", rows) * term("scale_b", columns) if problem.scaled else 1)
+    y = scale * (a @ b) + problem.beta * term("c", *at, rows, columns) + term("bias", columns)
+    magnitude = abs(scale) * np.sqrt(a**2 @ b**2) + abs(y) + 1
     y = _ACTIVATIONS[problem.activation](y) + term("residual", *at, rows, columns)
     tolerance = _SUM_ERROR[inputs["a"].dtype.bits] * magnitude + float(ml_dtypes.finfo(out.dtype.numpy).eps) * abs(y)
     return [grid if step == 1 else grid.T for grid in (out.places(*at, rows, columns), y, tolerance)]

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
 
 from kgraph.errors import ArgumentError, ToolError
 from kgraph.planning.gemm import Gemm
+from kgraph.planning.gemm.space import Space
 from kgraph.planning.tuning import gemm
 from kgraph.planning.tuning.database import Hardware
 from kgraph.planning.tuning.forest import Forest
 from kgraph.runtime import driver
+from kgraph.targets import DEFAULT_TARGET, get_target
 
 
 class Ranker:
@@ -26,9 +27,9 @@ class Ranker:
     def __repr__(self) -> str:
         return f"<Ranker for {self.hardware}>"
 
-    def seconds(self, problem: Gemm, space: Any) -> np.ndarray:
-        """The time of each candidate. With no GPU of the space's target here, any device of that target will do."""
-        target, gpu = space.target, _gpu_present()
+    def seconds(self, problem: Gemm, space: Space) -> np.ndarray:
+        """The time of each candidate. The device's name is checked only where a GPU of the target is present."""
+        target, gpu = get_target(DEFAULT_TARGET), _gpu_present()
         is_here = gpu is not None and gpu.target == target.name
         self.check(gpu if gpu and is_here else Hardware(self.hardware.device, target.name, target.multiprocessors))
         return self.predict(gemm.features(problem, space, self.hardware))

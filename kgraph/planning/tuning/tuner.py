@@ -7,7 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kgraph.errors import ArgumentError
 from kgraph.planning.gemm import Gemm
@@ -143,7 +143,7 @@ def _outcomes(tasks: Sequence[_Task], lanes: Sequence[Lane]) -> Generator[tuple[
                 hangs = 0
                 for task in batch:
                     skipped = {"failure": f"it was not run, because the same kernel hung in {hangs} other trials"}
-                    reply = lane.run(task.request) if hangs < _HANGS_ALLOWED else skipped
+                    reply: Message = lane.run(task.request) if hangs < _HANGS_ALLOWED else skipped
                     hangs += "hung" in reply
                     times = (task.first_seconds, reply.get("seconds"))
                     first, later = times if task.first_seconds else times[::-1]
@@ -172,14 +172,9 @@ def _take(pending: deque[list[_Task]]) -> list[_Task]:
 @contextmanager
 def _bar(title: str, total: int, shown: bool) -> Iterator[Callable[[Trial], None]]:
     from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+    from rich.progress import MofNCompleteColumn, Progress
 
-    columns = (
-        *Progress.get_default_columns(),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
-        "{task.fields[failed]} failed",
-    )
+    columns: list[Any] = [*Progress.get_default_columns(), MofNCompleteColumn(), "{task.fields[failed]} failed"]
     with Progress(*columns, console=Console(stderr=True, quiet=not (shown and total))) as bar:
         row = bar.add_task(title, total=total, failed=0)
         yield lambda trial: bar.update(row, advance=1, failed=bar.tasks[0].fields["failed"] + bool(trial.failure))
