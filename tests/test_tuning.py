@@ -27,6 +27,7 @@ H100 = tuning.Hardware("NVIDIA H100", "sm_90", 132)
 SIMULATOR = replace(H100, device="simulator")
 FAULTS = """
 import os, time
+from kgraph.planning.execution import Execution
 from kgraph.planning.tuning import gemm
 
 def plan(problem, kernel, hardware, real=gemm.plan):
@@ -36,10 +37,9 @@ def plan(problem, kernel, hardware, real=gemm.plan):
         os.abort()
     if fault == "raise":
         raise ValueError("no such luck")
-    planned = real(problem, kernel, hardware)
     if fault == "hang":
-        planned.__class__ = type("Hanging", (type(planned),), dict(__call__=lambda *_, **__: time.sleep(1000)))
-    return planned
+        Execution.run = lambda *_: time.sleep(1000)
+    return real(problem, kernel, hardware)
 
 gemm.plan = plan
 """
@@ -154,14 +154,19 @@ def test_tuning_on_the_gpu(gpu, tmp_path):
         assert kg.plan(problem, library=tuning.library(tmp_path / "t.db")).id == trials[0].kernel
 
 
-def test_results_are_checked(backend):
+def test_results_are_checked(backend, monkeypatch):
     bench, case, plan = Bench(backend, contextlib.nullcontext), gemm.case(FUSED), kg.plan(FUSED)
     assert bench.seconds(plan, case, 3) > 0
     with pytest.raises(WrongResult, match="sampled elements are wrong"):
         bench.seconds(kg.plan(replace(FUSED, alpha=0.55)), case, 1)
-    plan.__class__ = type("Idle", (kg.Plan,), {"__call__": lambda *_, **__: None})
+    monkeypatch.setattr("kgraph.planning.tuning.measurement.prepared", lambda *_: lambda: None)
     with pytest.raises(WrongResult, match=r"360 element\(s\) of the output were not written"):
         bench.seconds(plan, case, 1)
+
+
+def test_scaled_products_are_checked(backend):
+    problem = kg.Gemm(20, 16, 64, "f8", "rcr", scaled=True)
+    assert Bench(backend, contextlib.nullcontext).seconds(kg.plan(problem, split_k=2), gemm.case(problem), 1) > 0
 
 
 def test_the_last_row_and_column_are_sampled():
@@ -227,8 +232,8 @@ def test_a_library_answers_only_for_what_was_measured(tmp_path):
     subprocess.run(command("--database", path, "--export", tmp_path / "library.json"), check=True)
     library, here = kg.load(tmp_path / "library.json"), selection.Hardware("sm_90", 132)
     assert kg.plan(SMALL, library=library).id == second and library.find_best(biased, here).name == first
-    changes = [{"activation": "relu"}, {"beta": 1}, {"dtype": "bf16"}, {"layout": "rrr"}, {"lda": 33}, {"batch": 2}]
-    for change in [*changes, {"m": 48}, {"workspace_limit": 0}, {"deterministic": True}]:
+    changes = [{"activation": "relu"}, {"beta": 1}, {"dtype": "bf16"}, {"layout": "rrr"}, {"lda": 33}, {"scaled": True}]
+    for change in [*changes, {"m": 48}, {"batch": 2}, {"workspace_limit": 0}, {"deterministic": True}]:
         assert library.find_best(replace(SMALL, **change), here) is None
     assert library.find_best(SMALL, selection.Hardware("sm_90", 114)) is None
     fill(path, (replace(H100, device="NVIDIA H200"), SMALL, first, 1.0))

@@ -18,11 +18,13 @@ from kgraph import lang
 from kgraph.dtypes import DType
 from kgraph.graph.sizes import tile_count
 from kgraph.passes import default_pipeline
+from kgraph.planning.execution import Execution
 from kgraph.planning.plan import Plan
 from kgraph.planning.stage import Stage
 from kgraph.planning.tuning.database import SIMULATOR, Hardware
 from kgraph.planning.tuning.operands import Operand
 from kgraph.runtime import driver
+from kgraph.runtime.arrays import describe
 from kgraph.runtime.buffers import DeviceArray
 from kgraph.runtime.driver import checked, cuda
 from kgraph.targets import DEFAULT_TARGET, get_target
@@ -30,7 +32,7 @@ from kgraph.targets import DEFAULT_TARGET, get_target
 _NAN_BYTE = 0xFF  # repeated, it is a NaN in every floating-point type
 _LINE, _LINES_IN_TILE = 1024, 8
 _FLUSH_ELEMENTS = 128 << 20  # of f32: ten times an H100's L2
-_HEAD_START = 3  # flushes, which keep the GPU busy while the host queues the first calls
+_FLUSHES = 2  # before each call: they also keep the GPU busy while the host queues it
 
 
 def lines(dtype: DType, elements: int) -> Operand:
@@ -51,19 +53,13 @@ def nan_counter(dtype: DType) -> Plan:
     return Plan._of(Stage(count_nans, default_pipeline()))
 
 
-class _Prepared(Exception):
-    """Ends a call just before its first launch."""
-
-
 def prepared(plan: Plan, arrays: Mapping[str, Any], workspace: Any = None) -> Callable[[], object]:
-    """A call whose kernels are already lowered, compiled and loaded."""
-
-    def stop(*_: object) -> None:
-        raise _Prepared
-
-    with contextlib.suppress(_Prepared):
-        plan._run((), arrays, None, workspace, check=stop)
-    return lambda: plan(**arrays, workspace=workspace)
+    """A call that costs the host little: its kernels are already lowered, compiled and loaded."""
+    described = {name: describe(array) for name, array in arrays.items()}
+    execution = Execution(plan._interface, plan.graph, {name: form for name, (form, _) in described.items()}, {})
+    scalars = {name: float(value) for name, value in plan._defaults.items()}
+    given, raw = {**arrays, **scalars}, {name: address for name, (_, address) in described.items()} | scalars
+    return lambda: execution.run(given, raw, workspace)
 
 
 class Simulator:
@@ -151,10 +147,9 @@ class Gpu(Simulator):
         """The median of single calls, each of which starts with a cold L2."""
         api = cuda()
         events = [(checked(api.cuEventCreate(0)), checked(api.cuEventCreate(0))) for _ in range(samples)]
-        for _ in range(_HEAD_START):
-            self._flush()
         for start, end in events:
-            self._flush()
+            for _ in range(_FLUSHES):
+                self._flush()
             checked(api.cuEventRecord(start, 0))
             call()
             checked(api.cuEventRecord(end, 0))
