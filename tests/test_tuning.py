@@ -14,7 +14,7 @@ import pytest
 import kgraph as kg
 from kgraph.dtypes import DType
 from kgraph.planning import selection, tuning
-from kgraph.planning.tuning import child, devices, gemm, worker
+from kgraph.planning.tuning import child, devices, subjects, worker
 from kgraph.planning.tuning.database import key_of
 from kgraph.planning.tuning.measurement import Bench, WrongResult
 from kgraph.planning.tuning.sampling import shortlist
@@ -28,9 +28,9 @@ SIMULATOR = replace(H100, device="simulator")
 FAULTS = """
 import os, time
 from kgraph.planning.execution import Execution
-from kgraph.planning.tuning import gemm
+from kgraph.planning.tuning import subjects
 
-def plan(problem, kernel, hardware, real=gemm.plan):
+def plan(problem, kernel, hardware, real=subjects.plan):
     fault = {faults}.get(kernel)
     print("this is no reply", flush=True)
     if fault == "crash":
@@ -41,7 +41,7 @@ def plan(problem, kernel, hardware, real=gemm.plan):
         Execution.run = lambda *_: time.sleep(1000)
     return real(problem, kernel, hardware)
 
-gemm.plan = plan
+subjects.plan = plan
 """
 
 
@@ -104,7 +104,7 @@ def test_a_killed_tuner_resumes_and_exports(tmp_path):
 
 
 def test_failures_and_crashes_are_recorded_and_can_be_retried(tmp_path, faults):
-    ids = gemm.space(SMALL, SIMULATOR).ids
+    ids = subjects.space(SMALL, SIMULATOR).ids
     faults({ids[0]: "crash", ids[1]: "raise"})
     options = {"device": "simulator", "jobs": 1, "progress": False}
     best, *failed = tuning.tune(SMALL, tmp_path / "t.db", 3, **options)[SMALL]
@@ -116,7 +116,7 @@ def test_failures_and_crashes_are_recorded_and_can_be_retried(tmp_path, faults):
 
 
 def test_a_hang_is_ended_but_waiting_for_the_device_is_no_hang(faults, monkeypatch):
-    kernel = gemm.space(SMALL, SIMULATOR).ids[0]
+    kernel = subjects.space(SMALL, SIMULATOR).ids[0]
     faults({kernel: "hang"})
     request = {"hardware": vars(SIMULATOR), "problem": key_of(SMALL), "kernel": kernel, "samples": 1}
     with contextlib.closing(child.Child("simulator")) as runner, worker.lock_path("simulator").open("w") as lock:
@@ -155,7 +155,7 @@ def test_tuning_on_the_gpu(gpu, tmp_path):
 
 
 def test_results_are_checked(backend, monkeypatch):
-    bench, case, plan = Bench(backend, contextlib.nullcontext), gemm.case(FUSED), kg.plan(FUSED)
+    bench, case, plan = Bench(backend, contextlib.nullcontext), subjects.case(FUSED), kg.plan(FUSED)
     assert bench.seconds(plan, case, 3) > 0
     with pytest.raises(WrongResult, match="sampled elements are wrong"):
         bench.seconds(kg.plan(replace(FUSED, alpha=0.55)), case, 1)
@@ -166,11 +166,11 @@ def test_results_are_checked(backend, monkeypatch):
 
 def test_scaled_products_are_checked(backend):
     problem = kg.Gemm(20, 16, 64, "f8", "rcr", scaled=True)
-    assert Bench(backend, contextlib.nullcontext).seconds(kg.plan(problem, split_k=2), gemm.case(problem), 1) > 0
+    assert Bench(backend, contextlib.nullcontext).seconds(kg.plan(problem, split_k=2), subjects.case(problem), 1) > 0
 
 
 def test_the_last_row_and_column_are_sampled():
-    case = gemm.case(kg.Gemm(1000, 777, 8))
+    case = subjects.case(kg.Gemm(1000, 777, 8))
     assert case.places[-1, -1] == 1000 * 777 - 1 and case.inputs["a"].end <= case.inputs["b"].start
 
 
@@ -182,8 +182,12 @@ def test_the_nan_counter(device, random):
 
 
 def test_the_shortlist_is_half_the_best_and_half_a_spread():
-    space = gemm.space(kg.Gemm(512, 1024, 8192, "bf16", "rcr"), H100)
-    estimates, names, traits = space.columns["seconds"], list(map(gemm.kernel_name, space.ids)), gemm.traits(space)
+    space = subjects.space(kg.Gemm(512, 1024, 8192, "bf16", "rcr"), H100)
+    estimates, names, traits = (
+        space.columns["seconds"],
+        list(map(subjects.kernel_name, space.ids)),
+        subjects.traits(space),
+    )
     chosen = shortlist(names, estimates, traits, 40, 0)
     assert chosen[:20] == list(range(20)) and len(set(chosen)) == 40 and estimates[chosen].max() <= 3 * estimates[0]
     assert len(set(traits[chosen, 0])) > len(set(traits[:40, 0]))
@@ -219,7 +223,7 @@ def test_other_files_are_refused(tmp_path, statement, message):
 
 
 def test_a_library_answers_only_for_what_was_measured(tmp_path):
-    first, second = gemm.space(SMALL, H100).ids[:2]
+    first, second = subjects.space(SMALL, H100).ids[:2]
     biased, elsewhere = replace(SMALL, bias=True), replace(SMALL, m=48)
     path = fill(
         tmp_path / "t.db",

@@ -98,9 +98,8 @@ def _problem(rank: int, transposed: bool, x: Form, w: Form, bias: bool, *setting
 def convolve(problem: Conv, inputs: Sequence[Any], out: Any, target: str | None, forced: tuple[Any, ...] = ()) -> Any:
     """One direction, with its inputs in the plan's order."""
     if out is None:
-        key = {Direction.FORWARD: "y", Direction.BACKWARD_DATA: "x"}.get(problem.direction, "w")
-        order = problem.layout["xwy".index(key)].order(problem.rank)
-        out = library_of(inputs[0]).empty_in_order(inputs[0], problem.shapes[key], problem.dtype, order)
+        order = problem.layout["xwy".index(problem.result)].order(problem.rank)
+        out = library_of(inputs[0]).empty_in_order(inputs[0], problem.shapes[problem.result], problem.dtype, order)
     forms, addresses = zip(*map(describe, (*inputs, out)), strict=True)
     _prepare(problem, forms, target, *forced)((*inputs, out), addresses)
     return out

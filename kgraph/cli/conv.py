@@ -28,12 +28,18 @@ def conv(
     transposed: Annotated[bool, Option("--transposed", help="With sizes: a transposed convolution.")] = False,
     output_padding: Annotated[str | None, Option(help="With --transposed: how much longer y is.")] = None,
     db: Annotated[list[Path] | None, Option(help="A MIOpen find-db or perf-db, as text. May be repeated.")] = None,
+    identifier: Annotated[str | None, Option("--id", help="Force the kernel, as an earlier plan printed it.")] = None,
+    split_k: Annotated[int | None, Option(help="Force the number of splits of K.")] = None,
+    run: Annotated[
+        bool, Option("--run/--no-run", help="Run each on the GPU, or else in the simulator, and check it.")
+    ] = False,
     as_json: Annotated[bool, Option("--json", help="Print the reports as JSON.")] = False,
 ) -> None:
-    """Show each distinct convolution as a GEMM, with what MIOpen recorded for it."""
+    """Show each distinct convolution as a GEMM, with its plan and with what MIOpen recorded for it."""
     from kgraph.cli.conv_questions import questions
-    from kgraph.cli.conv_reports import print_reports, report
+    from kgraph.cli.conv_reports import planned, print_reports, report
     from kgraph.planning.conv import Database
+    from kgraph.planning.gemm.choice import Wishes
 
     options = {"stride": stride, "padding": padding, "dilation": dilation, "output_padding": output_padding}
     options |= {"direction": direction, "layout": layout, "dtype": dtype}
@@ -41,6 +47,13 @@ def conv(
     asked = questions(problem, {name: value for name, value in given.items() if value is not None})
     database = Database(*db) if db else None
     asked.errors += [] if database is None else database.errors
-    print_reports([report(problem, places, database) for problem, places in asked.problems.items()], asked, as_json)
+    wishes, reports = Wishes(split_k=split_k, id=identifier), []
+    for each, places in asked.problems.items():
+        reports.append(report(each, places, database) | planned(each, wishes, run))
+        if refusal := reports[-1].get("refused"):
+            asked.errors.append(f"{places[0] if places else each}: {refusal}")
+    print_reports(reports, asked, as_json)
     if asked.errors:
         raise Exit(2)
+    if any("run" in each and not each["run"]["correct"] for each in reports):
+        raise Exit(1)

@@ -8,8 +8,12 @@ from dataclasses import asdict
 from typing import Any
 
 from kgraph.cli.logs import Questions, first_places
+from kgraph.cli.trial import Trial, try_conv
+from kgraph.errors import KGraphError
 from kgraph.planning.conv import Conv, Database, database_key
 from kgraph.planning.conv.problem import crossed
+from kgraph.planning.gemm.choice import Wishes
+from kgraph.planning.problems import plan_problem
 
 
 def report(problem: Conv, places: list[str], database: Database | None) -> dict[str, Any]:
@@ -26,6 +30,23 @@ def report(problem: Conv, places: list[str], database: Database | None) -> dict[
         recorded = database.lookup(problem)._asdict()
         entries = {kind: [entry._asdict() for entry in entries] for kind, entries in recorded.items()}
         found["miopen"] = {"key": database_key(problem), **entries}
+    return found
+
+
+def planned(problem: Conv, wishes: Wishes, run: bool) -> dict[str, Any]:
+    """No kernel is built unless it is run, so a long log is quick. A refusal is a part of the report."""
+    found: dict[str, Any] = {}
+    try:
+        plan = plan_problem(problem, None, wishes)
+        found["plan"] = {"id": plan.id, "stages": [stage.name for stage in plan.stages]}
+        found["plan"] |= {
+            "workspace_bytes": plan.workspace.total_bytes,
+            "reasons": [r.strip() for r in plan._reasons[2:]],
+        }
+        if run:
+            found["run"] = vars(try_conv(problem, plan))
+    except KGraphError as refusal:
+        found["refused"] = str(refusal)
     return found
 
 
@@ -51,6 +72,14 @@ def _rows(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
         "M {m}, N {n}, K {k}".format_map(gemm) + f", in each of {gemm['groups']} groups" * (gemm["groups"] > 1),
     )
     yield "work", f"{report['flops'] / 1e9:.4g} GFLOP"
+    if plan := report.get("plan"):
+        yield "plan", f"{plan['id']}: {', '.join(plan['stages'])}"
+        yield from (("", reason) for reason in plan["reasons"][:2])
+        yield "workspace", f"{plan['workspace_bytes']:,} bytes"
+    if "run" in report:
+        yield from zip(("run", ""), str(Trial(**report["run"])).splitlines(), strict=True)
+    if "refused" in report:
+        yield "refused", report["refused"]
     if "miopen" in report:
         yield from _recorded_rows(**report["miopen"])
 

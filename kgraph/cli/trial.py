@@ -5,8 +5,9 @@ from __future__ import annotations
 import json
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import ml_dtypes
@@ -16,6 +17,8 @@ import typer
 from kgraph.dtypes import as_dtype
 from kgraph.errors import LimitError, ToolError
 from kgraph.planning import fmha
+from kgraph.planning.conv import Conv
+from kgraph.planning.conv.reference import sampled_places, terms
 from kgraph.planning.gemm import Gemm
 from kgraph.planning.plan import Plan
 from kgraph.runtime import driver
@@ -23,7 +26,7 @@ from kgraph.runtime.buffers import DeviceArray, median_seconds
 from kgraph.sim.run import check_affordable
 from kgraph.targets import DEFAULT_TARGET
 
-_CHECKED_ROWS = 256
+_CHECKED_ROWS, _CHECKED_ELEMENTS = 256, 32
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ def _gpu_for(plan: Plan, elements: int, dtype: np.dtype[Any]) -> driver.Device |
         if elements * dtype.itemsize > gpu.memory_bytes:
             raise LimitError(f"the arrays do not fit in the memory of {gpu.name}")
     except LimitError as limit:
-        raise LimitError(f"{limit}. With --no-run, any size can be planned") from None
+        raise LimitError(f"{limit}. Without running, as with --no-run, any size can be planned") from None
     return gpu
 
 
@@ -69,7 +72,9 @@ def _random(shapes: Sequence[Sequence[int]], dtype: np.dtype[Any]) -> list[np.nd
     try:
         return [generator.standard_normal(shape, np.float32).astype(dtype) for shape in shapes]
     except MemoryError:
-        raise LimitError("the arrays do not fit in memory. With --no-run, any size can be planned") from None
+        raise LimitError(
+            "the arrays do not fit in memory. Without running, as with --no-run, any size can be planned"
+        ) from None
 
 
 def _trial(
@@ -77,10 +82,11 @@ def _trial(
     gpu: driver.Device | None,
     arrays: Sequence[np.ndarray],
     operations: int,
-    reference: Callable[[np.ndarray], np.ndarray],
+    checked: tuple[Any, ...],
+    expected: np.ndarray,
     tolerance: float,
 ) -> Trial:
-    """The last array is the output. `reference` gives some of its rows, in float64."""
+    """The last array is the output. `expected` holds its `checked` elements, in float64."""
     out = arrays[-1]
     out[...] = np.nan
     if gpu:
@@ -92,9 +98,7 @@ def _trial(
         start = time.perf_counter()
         plan(*arrays)
         seconds = time.perf_counter() - start
-    rows = np.random.default_rng(0).permutation(out.shape[-2])[:_CHECKED_ROWS]
-    expected = reference(rows)
-    error = float(np.linalg.norm(out[..., rows, :].astype(np.float64) - expected) / (np.linalg.norm(expected) or 1))
+    error = float(np.linalg.norm(out[checked].astype(np.float64) - expected) / (np.linalg.norm(expected) or 1))
     tolerance = max(tolerance, float(ml_dtypes.finfo(out.dtype).eps))
     correct = error < tolerance and not np.isnan(out).any()
     tflops = operations / seconds / 1e12 if gpu else None
@@ -110,10 +114,35 @@ def try_gemm(problem: Gemm, plan: Plan) -> Trial:
     stored = zip(arrays, problem.layout, strict=True)
     a, b, out = (array if order == "r" else array.swapaxes(-1, -2) for array, order in stored)
 
-    def reference(rows: np.ndarray) -> np.ndarray:
-        return a[..., rows, :].astype(np.float64) @ b.astype(np.float64)
+    rows = _some_rows(m)
+    expected = a[..., rows, :].astype(np.float64) @ b.astype(np.float64)
+    tolerance = 5e-3 if dtype.itemsize == 1 else 1e-6 * math.sqrt(k)
+    return _trial(plan, gpu, (a, b, out), 2 * out.size * k, np.s_[..., rows, :], expected, tolerance)
 
-    return _trial(plan, gpu, (a, b, out), 2 * out.size * k, reference, 1e-6 * math.sqrt(k))
+
+def try_conv(problem: Conv, plan: Plan) -> Trial:
+    dtype, orders = problem.dtype.numpy, [layout.order(problem.rank) for layout in problem.layout]
+    stored = [[shape[axis] for axis in order] for shape, order in zip(problem.shapes.values(), orders, strict=True)]
+    gpu = _gpu_for(plan, sum(map(math.prod, stored)), dtype)
+    *arrays, bias = _random([*stored, [problem.k]], dtype)
+    inputs = {key: array.transpose(np.argsort(order)) for key, array, order in zip("xwy", arrays, orders, strict=True)}
+    out, has_bias = inputs.pop(problem.result), problem.bias and problem.result == "y"
+    places = sampled_places(out.shape, _CHECKED_ELEMENTS) if out.size else np.zeros((0, out.ndim), int)
+    readers = {key: partial(_elements, array) for key, array in inputs.items()}
+    expected = np.array([terms(problem, readers, place).sum() for place in places]) + has_bias * bias[
+        places[:, 1] % problem.k
+    ].astype(float)
+    ordered = [inputs[key] for key in "xyw" if key in inputs]
+    tolerance = 1e-6 * math.sqrt(problem.gemm.k)
+    return _trial(plan, gpu, (*ordered, *[bias] * has_bias, out), problem.flops, tuple(places.T), expected, tolerance)
+
+
+def _elements(array: np.ndarray, *indices: np.ndarray) -> np.ndarray:
+    return array[indices].astype(np.float64)
+
+
+def _some_rows(count: int) -> np.ndarray:
+    return np.random.default_rng(0).permutation(count)[:_CHECKED_ROWS]
 
 
 def try_attention(problem: fmha.Problem, plan: Plan) -> Trial:
@@ -137,7 +166,8 @@ def try_attention(problem: fmha.Problem, plan: Plan) -> Trial:
             expected[b, h] = weights @ own_values / np.maximum(weights.sum(1, keepdims=True), 1e-300)
         return expected
 
-    return _trial(plan, gpu, (q, k, v, out), p.num_ops // (1 if p.mask_type == "no_mask" else 2), reference, 1e-5)
+    rows, operations = _some_rows(p.seqlen_q), p.num_ops // (1 if p.mask_type == "no_mask" else 2)
+    return _trial(plan, gpu, (q, k, v, out), operations, np.s_[..., rows, :], reference(rows), 1e-5)
 
 
 def report(description: dict[str, Any], heading: str, plan: Plan, trial: Trial | None, as_json: bool) -> None:

@@ -5,10 +5,13 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+_PROBLEMS = "M N K; or CSV files with the columns m, n and k; or, with --conv, MIOpenDriver lines or logs of them."
+
 
 def tune(
-    problems: Annotated[list[str] | None, Argument(help="M N K; or CSV files with the columns m, n and k.")] = None,
+    problems: Annotated[list[str] | None, Argument(help=_PROBLEMS)] = None,
     database: Annotated[Path, Option("--database", "--db", help="Where trials are kept.")] = Path("tuning.db"),
+    conv: Annotated[bool, Option("--conv", help="Tune convolutions.")] = False,
     dtype: Annotated[str, Option(help="The type of A and B, where a file does not say.")] = "bf16",
     layout: Annotated[str, Option(help="r or c for A, B and the result, where a file does not say.")] = "rcr",
     batch: Annotated[int, Option(help="How many products, where a file does not say.")] = 1,
@@ -23,14 +26,22 @@ def tune(
     export: Annotated[Path | None, Option(help="Write the database's best kernels as a selection library.")] = None,
     hardware: Annotated[str | None, Option(help="Export only for devices with this in their name.")] = None,
 ) -> None:
-    """Measure GEMM kernels into a database, and export the best. A run that was stopped goes on where it was."""
+    """Measure kernels into a database, and export the best. A run that was stopped goes on where it was."""
     import kgraph as kg
+    from kgraph.cli.conv_questions import questions
     from kgraph.errors import ArgumentError
     from kgraph.planning import tuning
-    from kgraph.planning.tuning.gemm import describe
+    from kgraph.planning.problems import Problem
+    from kgraph.planning.tuning.subjects import describe
 
     words = problems or []
-    if len(words) == 3 and all(word.isdecimal() for word in words):
+    asked: list[Problem]
+    if conv:
+        found = questions(words, {})
+        if found.errors:
+            raise ArgumentError("\n".join(found.errors))
+        asked = list(found.problems)
+    elif len(words) == 3 and all(word.isdecimal() for word in words):
         m, n, k = map(int, words)
         asked = [kg.Gemm(m, n, k, dtype, layout, batch=batch)]
     elif (words or export) and not any(word.isdecimal() for word in words):

@@ -14,8 +14,10 @@ from kgraph.planning.gemm.space import Forced, Space, space_of
 from kgraph.planning.plan import Plan
 from kgraph.targets import DEFAULT_TARGET, get_target
 
+Problem = Gemm | Conv
 
-def candidates(problem: Gemm | Conv, target: str | None = None) -> Space:
+
+def candidates(problem: Problem, target: str | None = None) -> Space:
     """Every kernel that `kg.plan` would consider."""
     hardware = get_target(target or DEFAULT_TARGET)
     work = gemm.workload(problem, hardware) if isinstance(problem, Gemm) else conv.workload(problem, hardware)
@@ -23,7 +25,7 @@ def candidates(problem: Gemm | Conv, target: str | None = None) -> Space:
 
 
 def plan_problem(
-    problem: Gemm | Conv, target: str | None, wishes: Wishes, storage: Mapping[str, Storage] | None = None
+    problem: Problem, target: str | None, wishes: Wishes, storage: Mapping[str, Storage] | None = None
 ) -> Plan:
     hardware = get_target(target or DEFAULT_TARGET)
     if isinstance(problem, Gemm):

@@ -15,6 +15,7 @@ from kgraph.errors import ArgumentError, LimitError
 from kgraph.graph.dims import Choice
 from kgraph.graph.parameters import MAX_STRIDE, dense_strides
 from kgraph.graph.sizes import Size, is_symbolic
+from kgraph.planning.gemm import Gemm
 
 PerAxis = int | Sequence[int]
 
@@ -158,6 +159,11 @@ class Conv:
         return len(self.size)
 
     @property
+    def result(self) -> str:
+        """Which of "x", "w" and "y" is computed, or has its gradient computed."""
+        return "yxw"[list(Direction).index(self.direction)]
+
+    @property
     def out_size(self) -> tuple[int, ...]:
         return tuple(map(self._out_size, range(self.rank)))
 
@@ -193,6 +199,12 @@ class Conv:
             case Direction.BACKWARD_DATA:
                 return GemmView(inputs, c, taps * k, p.groups)
         return GemmView(k, taps * c, outputs, p.groups)
+
+    def as_gemm(self) -> Gemm:
+        """With the layouts that its matrices have where channels are last."""
+        m, n, k, groups = self.gemm
+        layout = {Direction.FORWARD: "rcr", Direction.BACKWARD_DATA: "rrr"}.get(self.plain().direction, "crr")
+        return Gemm(m, n, k, self.dtype, layout, batch=groups, bias=self.bias, deterministic=self.deterministic)
 
     def plain(self) -> Conv:
         """The equal problem that is not transposed: x and y trade places, as do forward and backward data."""

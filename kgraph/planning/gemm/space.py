@@ -122,6 +122,8 @@ def _oriented(work: Workload, target: Target, forced: Forced, stored_bytes: int)
         useful &= (table["tile_k"] < 2 * work.k) | (table["tile_k"] == table["tile_k"].min())
         useful &= (table["resident"] == 1) | (not forced.plain)
         useful &= (table["sums"] <= 112) | (work.read_tiles < 2)  # the epilogue's own tiles need registers too
+        cramped = (table["threads"] * table["resident"] > 256) | (table["resident"] > 1)
+        useful &= ~cramped | (table["sums"] <= 64) | work.out.is_direct  # and so do the addresses of unaligned rows
         if forced.stages:
             useful &= (table["stages"] >= forced.stages) | (table["on_matrix_units"] == 0)
         sides = {"tile_m": columns if swapped else rows, "tile_n": rows if swapped else columns}

@@ -13,6 +13,7 @@ from typing import Any
 from kgraph.dtypes import as_dtype
 from kgraph.errors import ArgumentError
 from kgraph.graph.sizes import is_symbolic
+from kgraph.planning.conv.problem import Conv
 from kgraph.planning.gemm import Gemm, Mode, sum_dtype
 
 SIZES = ("m", "n", "batch", "k")  # the order of size indices, in predicates and in files
@@ -51,10 +52,12 @@ class Query:
     """The fields that predicates test, for a problem and a hardware.
 
     BLAS is column-major, so a row-major output is seen as the transposed product, in which M and N trade places
-    and so do A and B. Each `Mode` is a bool field too.
+    and so do A and B. Each `Mode` is a bool field too. A convolution is its GEMM, under an operation of its own.
     """
 
-    def __init__(self, problem: Gemm, hardware: Hardware | None = None) -> None:
+    def __init__(self, problem: Gemm | Conv, hardware: Hardware | None = None) -> None:
+        convolution = problem if isinstance(problem, Conv) else None
+        problem = problem.as_gemm() if isinstance(problem, Conv) else problem
         hardware = Hardware() if hardware is None else hardware
         if not (isinstance(problem, Gemm) and isinstance(hardware, Hardware)):
             kinds = f"{type(problem).__name__} and {type(hardware).__name__}"
@@ -74,6 +77,8 @@ class Query:
         self.workspace_per_element = limit // self.output_elements if limited else math.inf
         vars(self).update({mode.value: mode in problem.modes for mode in Mode})
         self.variant = variant_name(problem.modes)
+        if convolution:
+            self.operation = f"Convolution {convolution}"
 
     def _set_operands(self, problem: Gemm) -> None:
         self.transposed = problem.layout[2] == "r"
@@ -125,6 +130,6 @@ def _span(leading: int, rows: int, columns: int) -> int:
     return leading * (columns - 1) + rows if rows and columns else 0
 
 
-def operation_identifier(problem: Gemm) -> str:
+def operation_identifier(problem: Gemm | Conv) -> str:
     """The key of a ProblemMap, such as Contraction_l_Ailk_Bljk_Cijk_Dijk where nothing is transposed."""
     return Query(problem).operation

@@ -13,7 +13,7 @@ import numpy as np
 from kgraph.errors import ArgumentError
 from kgraph.planning.features import GemmFeatureEngine, read_ck_benchmarks
 from kgraph.planning.features.inputs import KERNEL_DEFAULTS
-from kgraph.planning.tuning import gemm
+from kgraph.planning.tuning import subjects
 from kgraph.planning.tuning.database import Database, File, Hardware, Trial, only_hardware
 
 COMPOSABLE_KERNEL = "composable_kernel"  # in place of a target: its kernels are not kgraph's
@@ -62,9 +62,11 @@ def _merged(paths: Sequence[Path], device: str | None) -> dict[Hardware, dict[An
 
 
 def _of_trials(problem: Any, trials: Mapping[str, Trial], hardware: Hardware) -> Example:
-    space = gemm.space(problem, hardware)
+    space = subjects.space(problem, hardware)
     seconds = np.array([trials[kernel].seconds if kernel in trials else np.nan for kernel in space.ids])
-    return Example(gemm.describe(problem), gemm.shape(problem), gemm.features(problem, space, hardware), seconds)
+    return Example(
+        subjects.describe(problem), subjects.shape(problem), subjects.features(problem, space, hardware), seconds
+    )
 
 
 def _of_runs(runs: Iterable[Mapping[str, Any]]) -> Iterator[Example]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from kgraph.errors import ArgumentError
 from kgraph.planning import selection
 from kgraph.planning.selection import predicates
-from kgraph.planning.tuning import gemm
+from kgraph.planning.tuning import subjects
 from kgraph.planning.tuning.database import SIMULATOR, Database, File, Hardware, fastest, only_hardware
 
 
@@ -24,7 +24,7 @@ def library(database: File, hardware: str | None = None) -> selection.Library:
         for (processor, count), devices in kinds.items():
             trials = store.trials(only_hardware(devices))
             if best := {problem: trial for problem in trials if (trial := fastest(trials[problem].values()))}:
-                rows.append((predicates.Processor(processor) & predicates.CUCount(count), gemm.table(best)))
+                rows.append((predicates.Processor(processor) & predicates.CUCount(count), subjects.table(best)))
     if not rows:
         raise ArgumentError(f"{database} has no successful trial{f' on {hardware!r}' * bool(hardware)} to export")
     return selection.HardwareRows(rows)

@@ -35,7 +35,7 @@ class Bench:
         with device.current():
             arrays = {name: self._view(x.dtype, x, random=True) for name, x in reversed(case.inputs.items())}
             surroundings, workspace = self._view("out", padded), self._view("workspace", scratch)
-            call = prepared(plan, arrays | {"out": self._view("out", out)}, workspace)
+            call = prepared(plan, arrays | {case.name: self._view("out", out)}, workspace)
             nan_count = device.nan_count(surroundings, out.dtype)
             with self._turn():
                 device.poison(surroundings)

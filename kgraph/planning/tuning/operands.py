@@ -12,6 +12,7 @@ from kgraph.dtypes import DType
 from kgraph.graph.sizes import tile_count
 from kgraph.planning.workspace import ALIGNMENT
 
+SUM_ERROR = {8: 5e-2, 16: 2e-3, 32: 1e-4}  # by the operands' bits: matrix units truncate as they add
 _PERIOD = 1_048_573  # a prime, so that no two rows of a matrix are alike
 
 
@@ -65,3 +66,4 @@ class Case(NamedTuple):
     places: np.ndarray
     expected: np.ndarray
     tolerance: np.ndarray
+    name: str = "out"  # of the output

@@ -8,13 +8,12 @@ from functools import cache
 import numpy as np
 
 from kgraph.errors import ArgumentError, ToolError
-from kgraph.planning.gemm import Gemm
 from kgraph.planning.gemm.space import Space
-from kgraph.planning.tuning import gemm
+from kgraph.planning.problems import Problem
+from kgraph.planning.tuning import subjects
 from kgraph.planning.tuning.database import Hardware
 from kgraph.planning.tuning.forest import Forest
 from kgraph.runtime import driver
-from kgraph.targets import DEFAULT_TARGET, get_target
 
 
 class Ranker:
@@ -27,12 +26,12 @@ class Ranker:
     def __repr__(self) -> str:
         return f"<Ranker for {self.hardware}>"
 
-    def seconds(self, problem: Gemm, space: Space) -> np.ndarray:
+    def seconds(self, problem: Problem, space: Space) -> np.ndarray:
         """The time of each candidate. The device's name is checked only where a GPU of the target is present."""
-        target, gpu = get_target(DEFAULT_TARGET), _gpu_present()
+        target, gpu = space.target, _gpu_present()
         is_here = gpu is not None and gpu.target == target.name
         self.check(gpu if gpu and is_here else Hardware(self.hardware.device, target.name, target.multiprocessors))
-        return self.predict(gemm.features(problem, space, self.hardware))
+        return self.predict(subjects.features(problem, space, self.hardware))
 
     def predict(self, features: Mapping[str, np.ndarray]) -> np.ndarray:
         """Seconds, from a column for each feature."""

@@ -10,8 +10,8 @@ from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 
 from kgraph.errors import ArgumentError
-from kgraph.planning.gemm import Gemm
-from kgraph.planning.tuning import gemm
+from kgraph.planning.problems import Problem
+from kgraph.planning.tuning import subjects
 from kgraph.planning.tuning.child import Message
 from kgraph.planning.tuning.database import SIMULATOR, Database, File, Hardware, Trial, fastest, key_of
 from kgraph.planning.tuning.lanes import Lane, cluster_lanes, local_lanes
@@ -27,14 +27,14 @@ _GPU_GRACE, _GPU_SLOWDOWN = 5, 20  # a GPU trial may take these seconds, and so 
 
 
 class _Task(NamedTuple):
-    problem: Gemm
+    problem: Problem
     kernel: str
     request: Message
     first_seconds: float | None  # where it is being timed again
 
 
 def tune(
-    problems: Gemm | Iterable[Gemm],
+    problems: Problem | Iterable[Problem],
     database: File,
     candidates: int = 40,
     *,
@@ -46,21 +46,21 @@ def tune(
     retry: bool = False,
     seed: int = 0,
     progress: bool = True,
-) -> dict[Gemm, list[Trial]]:
+) -> dict[Problem, list[Trial]]:
     """Measure what the database lacks, and give each problem's trials, the fastest first and failures last.
 
     `device` is "gpu" or "simulator". `jobs` children share it, here or on each worker of a Dask `scheduler`.
     A `ranker`'s first picks are measured too. With `retry`, so are candidates that failed before.
     """
     asked = list(problems) if isinstance(problems, Iterable) else [problems]
-    wanted = list(dict.fromkeys(map(gemm.tunable, asked)))
+    wanted = list(dict.fromkeys(map(subjects.tunable, asked)))
     _check_options(candidates, device, jobs, timeout, ranker)
     opened = cluster_lanes(device, jobs, scheduler) if scheduler else local_lanes(device, jobs)
     with opened as lanes:
         hardware = Hardware(**lanes[0].hardware())
-        spaces = {problem: gemm.space(problem, hardware) for problem in wanted}
+        spaces = {problem: subjects.space(problem, hardware) for problem in wanted}
 
-        def task(problem: Gemm, place: int, first_seconds: float | None = None) -> _Task:
+        def task(problem: Problem, place: int, first_seconds: float | None = None) -> _Task:
             kernel, estimate = spaces[problem].ids[place], float(spaces[problem].columns["seconds"][place])
             samples = _RETIMING_SAMPLES if first_seconds else _SAMPLES
             running = timeout if device == SIMULATOR else min(timeout, _GPU_GRACE) + _GPU_SLOWDOWN * samples * estimate
@@ -69,27 +69,27 @@ def tune(
                 problem, kernel, request | {"limits": {"building": timeout, "running": running}}, first_seconds
             )
 
-        def untried(problem: Gemm, trials: Mapping[str, Trial]) -> Iterator[_Task]:
+        def untried(problem: Problem, trials: Mapping[str, Trial]) -> Iterator[_Task]:
             space = spaces[problem]
-            kernels = list(map(gemm.kernel_name, space.ids))
-            places = shortlist(kernels, space.columns["seconds"], gemm.traits(space), candidates, seed)
+            kernels = list(map(subjects.kernel_name, space.ids))
+            places = shortlist(kernels, space.columns["seconds"], subjects.traits(space), candidates, seed)
             if ranker:
                 ranker.check(hardware)
-                predicted = ranker.predict(gemm.features(problem, space, hardware))
+                predicted = ranker.predict(subjects.features(problem, space, hardware))
                 places += predicted.argsort(kind="stable")[:_RANKER_PICKS].tolist()
             for place in dict.fromkeys(places):
                 known = trials.get(space.ids[place])
                 if known is None or (retry and known.failure is not None):
                     yield task(problem, place)
 
-        def finalists(problem: Gemm, trials: Mapping[str, Trial]) -> Iterator[_Task]:
+        def finalists(problem: Problem, trials: Mapping[str, Trial]) -> Iterator[_Task]:
             ids = spaces[problem].ids
             for trial in _to_time_again([trials[kernel] for kernel in ids if kernel in trials]):
                 yield task(problem, ids.index(trial.kernel), trial.first_seconds)
 
         with Database(database, create=True) as store:
 
-            def measure(title: str, choose: Callable[[Gemm, Mapping[str, Trial]], Iterator[_Task]]) -> bool:
+            def measure(title: str, choose: Callable[[Problem, Mapping[str, Trial]], Iterator[_Task]]) -> bool:
                 known = store.trials(hardware)
                 tasks = [task for problem in wanted for task in choose(problem, known.get(problem, {}))]
                 with _bar(title, len(tasks), progress) as advance, closing(_outcomes(tasks, lanes)) as outcomes:
@@ -127,7 +127,7 @@ def _batches(tasks: Iterable[_Task]) -> list[list[_Task]]:
     """Trials of one kernel go together, since a process lowers and compiles it once. The longest come first."""
     groups: dict[Hashable, list[_Task]] = {}
     for task in tasks:
-        groups.setdefault(gemm.binary_of(task.problem, task.kernel), []).append(task)
+        groups.setdefault(subjects.binary_of(task.problem, task.kernel), []).append(task)
     batches = [group[start : start + _BATCH] for group in groups.values() for start in range(0, len(group), _BATCH)]
     return sorted(batches, key=len, reverse=True)
 

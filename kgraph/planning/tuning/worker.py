@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from kgraph.errors import KGraphError, ToolError
-from kgraph.planning.tuning import gemm
+from kgraph.planning.tuning import subjects
 from kgraph.planning.tuning.database import SIMULATOR, problem_of
 from kgraph.planning.tuning.devices import Gpu, Simulator
 from kgraph.planning.tuning.measurement import Bench
@@ -56,8 +56,8 @@ def serve(device_name: str, replies: TextIO) -> None:
         request = json.loads(requests.get(timeout=_IDLE_SECONDS))
         try:
             problem = problem_of(request["problem"])
-            plan = gemm.plan(problem, request["kernel"], device.hardware)
-            say(seconds=bench.seconds(plan, gemm.case(problem), request["samples"]))
+            plan = subjects.plan(problem, request["kernel"], device.hardware)
+            say(seconds=bench.seconds(plan, subjects.case(problem), request["samples"]))
         except Exception as error:  # whatever a candidate does is its result
             # After a fault on the GPU, the driver refuses every later call of this process.
             say(failure=f"{type(error).__name__}: {error}", restart=isinstance(error, ToolError))

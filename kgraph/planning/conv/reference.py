@@ -1,0 +1,45 @@
+"""Single elements of a convolution's result, straight from its definition, for checking a kernel's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from kgraph.planning.conv.problem import Conv, Direction
+
+
+def sampled_places(shape: tuple[int, ...], count: int) -> np.ndarray:
+    """The first and last elements, and seeded others."""
+    return np.vstack(
+        [[0] * len(shape), np.array(shape) - 1, np.random.default_rng(0).integers(shape, size=(count - 2, len(shape)))]
+    )
+
+
+def terms(problem: Conv, tensors: Mapping[str, Callable[..., Any]], place: np.ndarray) -> np.ndarray:
+    """The products that one element is the sum of. `tensors` gives elements of "x", "w" and "y", or their gradients."""
+    p, (first, second, *rest) = problem.plain(), place
+    x, w, y = (tensors.get(name) for name in ("ywx" if problem.transposed else "xwy"))
+    cg, kg = p.c // p.groups, p.k // p.groups
+    stride, padding, dilation, size, out_size = (
+        np.array(values)[:, None] for values in (p.stride, p.padding, p.dilation, p.size, p.out_size)
+    )
+    here = np.array(rest)[:, None]
+    if p.direction is Direction.BACKWARD_WEIGHTS:
+        (n, *pixel), k, c = np.indices((p.n, *p.out_size)).reshape(p.rank + 1, -1), first, second
+        outputs, taps = np.array(pixel), here
+    else:
+        n, (channel, *tap) = (
+            first,
+            np.indices((cg if p.direction is Direction.FORWARD else kg, *p.filter)).reshape(p.rank + 1, -1),
+        )
+        taps = np.array(tap)
+        k, c = (second, channel) if p.direction is Direction.FORWARD else (second // cg * kg + channel, second % cg)
+        outputs = here if p.direction is Direction.FORWARD else (here + padding - taps * dilation) // stride
+    inputs = outputs * stride + taps * dilation - padding
+    valid = ((inputs >= 0) & (inputs < size) & (outputs >= 0) & (outputs < out_size)).all(0)
+    valid &= (inputs == here).all(0) | (p.direction is not Direction.BACKWARD_DATA)
+    places = [(x, (n, k // kg * cg + c, *inputs)), (w, (k, c, *taps)), (y, (n, k, *outputs))]
+    factors = [tensor(*(np.broadcast_to(index, valid.shape)[valid] for index in at)) for tensor, at in places if tensor]
+    return factors[0] * factors[1]

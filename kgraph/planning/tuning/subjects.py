@@ -1,0 +1,105 @@
+"""What tuning asks of a problem, be it a GEMM or a convolution."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from kgraph.errors import ArgumentError
+from kgraph.graph.sizes import is_symbolic
+from kgraph.planning import selection
+from kgraph.planning.conv import Conv
+from kgraph.planning.features import GemmFeatureEngine
+from kgraph.planning.gemm import Gemm
+from kgraph.planning.gemm.choice import Wishes
+from kgraph.planning.gemm.space import Space
+from kgraph.planning.plan import Plan
+from kgraph.planning.problems import Problem, candidates, plan_problem
+from kgraph.planning.selection.predicates import Always
+from kgraph.planning.tuning import conv, gemm
+from kgraph.planning.tuning.database import Hardware, Trial
+from kgraph.planning.tuning.operands import Case
+from kgraph.targets import get_target
+
+
+def as_gemm(problem: Problem) -> Gemm:
+    return gemm.as_gemm(problem) if isinstance(problem, Gemm) else problem.as_gemm()
+
+
+def describe(problem: Problem) -> str:
+    return gemm.describe(problem) if isinstance(problem, Gemm) else str(problem)
+
+
+def case(problem: Problem) -> Case:
+    return gemm.case(problem) if isinstance(problem, Gemm) else conv.case(problem)
+
+
+def tunable(problem: Any) -> Problem:
+    if not isinstance(problem, Problem):
+        raise ArgumentError(f"tuning takes kg.Gemm and kg.Conv problems, not {type(problem).__name__}")
+    view = as_gemm(problem)
+    if any(is_symbolic(size) or not size for size in (view.m, view.n, view.k, *view.batch_shape)):
+        raise ArgumentError(f"tuning needs sizes that are positive numbers, unlike {describe(problem)}")
+    return problem
+
+
+def shape(problem: Problem) -> tuple[int, ...]:
+    view = as_gemm(problem)
+    return int(view.m), int(view.n), int(view.k)
+
+
+def binary_of(problem: Problem, kernel: str) -> Hashable:
+    """Trials that agree in this mostly run the same binaries."""
+    return kernel_name(kernel), kernel.endswith("+1"), gemm.kind(problem) if isinstance(problem, Gemm) else problem
+
+
+def space(problem: Problem, hardware: Hardware) -> Space:
+    return candidates(problem, hardware.target)
+
+
+def plan(problem: Problem, kernel: str, hardware: Hardware) -> Plan:
+    return plan_problem(problem, hardware.target, Wishes(id=kernel))
+
+
+def kernel_name(kernel: str) -> str:
+    """An id without its split: every split above 1 has the same binaries."""
+    return kernel.partition("+")[0]
+
+
+def traits(space: Space) -> np.ndarray:
+    """A row for each candidate, of the choices that a sample should spread across."""
+    columns = space.columns
+    tile = columns["tile_m"].astype(np.int64) * 2**16 + columns["tile_n"]
+    others = ("tile_m", "tile_n", "tile_k", "stages", "split_k", "streamed", "swapped")
+    return np.stack([tile, *(columns[name] for name in others)], axis=1)
+
+
+def features(asked: Problem, space: Space, hardware: Hardware) -> dict[str, np.ndarray]:
+    """The engine's 72, the space's own columns, and a few of their ratios."""
+    problem = as_gemm(asked)
+    own, (m, n, k) = {name: np.asarray(column, np.float64) for name, column in space.columns.items()}, shape(problem)
+    tile_m, tile_n = (own["tile_m"], own["tile_n"])[:: 1 if problem.layout[2] == "r" else -1]  # as the engine sees it
+    engine = GemmFeatureEngine(hardware.multiprocessors, get_target(hardware.target).shared_bytes)
+    table = {"m": m, "n": n, "k": k, "dtype": problem.dtype, "layout": problem.layout, "persistent": own["resident"]}
+    table |= {"tile_m": tile_m, "tile_n": tile_n, "tile_k": own["tile_k"], "split_k": own["split_k"]}
+    derived = {
+        "batch": np.full(len(space), float(math.prod(problem.batch_shape))),
+        "steps_in_k": np.ceil(k / own["tile_k"] / np.maximum(own["split_k"], 1)),
+        "seconds_over_best": own["seconds"] / own["seconds"].min(),
+    }
+    return own | dict(zip(engine.feature_names, engine.extract_batch(table).T, strict=True)) | derived
+
+
+def table(best: Mapping[Problem, Trial]) -> selection.Library:
+    products = gemm.table({problem: trial for problem, trial in best.items() if isinstance(problem, Gemm)})
+    convolutions = {
+        selection.operation_identifier(problem): selection.Single(selection.Solution(trial.kernel))
+        for problem, trial in best.items()
+        if isinstance(problem, Conv)
+    }
+    if convolutions:
+        products.append(Always(), selection.ProblemMap(convolutions))
+    return products
