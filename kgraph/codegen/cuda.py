@@ -66,6 +66,8 @@ class CudaKernel(Walk):
             element = MEMORY_TYPES[self.dtype(tag)] if isinstance(coordinates[tag], dims.LDS) else "MBarrier"
             name = source.bind(tag, coordinates[tag].name or "buffer")
             source.line(f"{element}* const {name} = ({element}*)(shared_memory + {offset});")
+        for tensor_map in kernel_arguments(self.graph).tensor_maps:
+            source.line(f"prefetch_map(&{source.name_of(tensor_map)});")
         axes = self.graph.launch_axes()
         if len(axes) > 3:
             raise GraphError(f"a launch has three axes at most, not {len(axes)}; flatten some into one")

@@ -136,6 +136,10 @@ DEVICE void follow_earlier_kernel() {
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
   keep_order();
 }""",
+    "prefetch_map": """
+DEVICE void prefetch_map(const TensorMap* map) {
+  if (threadIdx.x == 0) asm volatile("prefetch.tensormap [%0];" :: "l"(map));
+}""",
     "atomic_add": """
 DEVICE void atomic_add(float* to, float x) { asm volatile("red.global.add.f32 [%0], %1;" :: "l"(to), "f"(x)); }
 DEVICE void atomic_add(int* to, int x) { asm volatile("red.global.add.s32 [%0], %1;" :: "l"(to), "r"(x)); }""",

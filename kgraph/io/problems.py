@@ -7,6 +7,7 @@ from typing import Any
 
 from kgraph.errors import FormatError
 from kgraph.io.document import expect, expect_keys
+from kgraph.io.expressions import encode_size
 from kgraph.io.records import decode_at, decode_record, encode_record
 from kgraph.lang.formulas import Formula
 from kgraph.planning import fmha
@@ -33,7 +34,8 @@ def encode_problem(problem: Any) -> dict[str, Any]:
     if isinstance(problem, fmha.Problem):
         problem = replace(problem, score_mod=traced(problem.score_mod, True), mask_mod=traced(problem.mask_mod, False))
     elif isinstance(problem, Gemm):
-        problem = replace(problem, batch=problem.batch_shape or 1)
+        batch = {"batch": list(map(encode_size, problem.batch_shape))} if problem.batch_shape else {}
+        return {"is": "Gemm", **encode_record(replace(problem, batch=1)), **batch}
     name = next(name for name, kind in _PROBLEMS.items() if isinstance(problem, kind))
     return {"is": name, **encode_record(problem, **_loose_fields(_PROBLEMS[name]))}
 

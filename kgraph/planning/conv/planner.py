@@ -21,7 +21,7 @@ from kgraph.planning.conv.problem import Conv, Direction
 from kgraph.planning.gemm.choice import Wishes, choose
 from kgraph.planning.gemm.launches import plan_product
 from kgraph.planning.gemm.problem import FLOAT_DTYPES
-from kgraph.planning.gemm.workload import Operand, Workload
+from kgraph.planning.gemm.workload import Operand, Workload, straddling
 from kgraph.planning.plan import Plan
 from kgraph.targets.records import Target
 
@@ -109,14 +109,21 @@ def workload(problem: Conv, target: Target, storage: Mapping[str, Storage] | Non
     storage, windows, engine = storage or dense_storage(problem), _windows(problem), target.copy_engine
     p = (replace(problem, n=_TYPICAL_BATCH) if is_symbolic(problem.n) else problem).plain()
     c, k, item = p.c // p.groups, p.k // p.groups, p.dtype.bytes
-    elements = dict(zip(windows.names, map(math.prod, p.shapes.values()), strict=True))
+    shapes = dict(zip(windows.names, p.shapes.values(), strict=True))
+    elements = {name: math.prod(shape) for name, shape in shapes.items()}
     aligned = p.groups == 1 or not (c * item % 16 or k * item % 16)
     boxable = engine is not None and windows.granule > 1 and aligned and max(p.stride) <= engine.max_step
 
     def operand(name: str, with_channels: str, without: str) -> Operand:
         last = storage[name].contiguous_axis == 1
         direct = boxable and last and engine is not None and storage[name].alignment >= engine.alignment
-        return Operand(elements[name] * item, direct, with_channels if last else without, elements[name] * item)
+        return Operand(
+            elements[name] * item,
+            direct,
+            with_channels if last else without,
+            elements[name] * item,
+            straddling(shapes[name][1] * item),
+        )
 
     def tapped(channels: int) -> int:
         return math.prod(p.filter) * tile_count(channels, windows.granule) * windows.granule

@@ -16,7 +16,7 @@ from kgraph.kernels.gemm import Matrices, Pack
 from kgraph.planning.gemm.choice import Wishes, choose
 from kgraph.planning.gemm.launches import plan_product
 from kgraph.planning.gemm.problem import Gemm, check_runnable, dense_storage, kernel_sizes, typical
-from kgraph.planning.gemm.workload import Operand, Workload
+from kgraph.planning.gemm.workload import Operand, Workload, straddling
 from kgraph.planning.plan import Plan
 from kgraph.targets.records import Target
 
@@ -30,6 +30,8 @@ def workload(problem: Gemm, target: Target, storage: Mapping[str, Storage] | Non
     sizes = dict(zip("mnk", typical(problem.m, problem.n, problem.k), strict=True))
     batch, engine = math.prod(typical(*problem.batch_shape)), target.copy_engine
 
+    pitches = dict(zip(("a", "b", "out"), typical(*problem.leading_dimensions), strict=True))
+
     def operand(name: str, axes: str, item: int) -> Operand:
         axis, first = storage[name].contiguous_axis, len(problem.batch_shape)
         in_matrix = axis is not None and axis >= first
@@ -37,7 +39,13 @@ def workload(problem: Gemm, target: Target, storage: Mapping[str, Storage] | Non
         direct &= name != "out" or storage[name].run * item >= 16
         along, lines = axes[(axis or 0) - first if in_matrix else 1], batch * sizes[axes.replace("k", "")[0]]
         line_bytes = tile_count(sizes["k"] * item, LINE_BYTES) * LINE_BYTES
-        return Operand(batch * sizes[axes[0]] * sizes[axes[1]] * item, direct, along, lines * line_bytes)
+        return Operand(
+            batch * sizes[axes[0]] * sizes[axes[1]] * item,
+            direct,
+            along,
+            lines * line_bytes,
+            straddling(pitches[name] * item),
+        )
 
     return Workload(
         "gemm",

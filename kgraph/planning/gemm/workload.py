@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kgraph.dtypes import DType
+from kgraph.graph.descriptors import LINE_BYTES
+
+
+def straddling(pitch_bytes: int) -> float:
+    return 1 - math.gcd(pitch_bytes, LINE_BYTES) / LINE_BYTES
 
 
 class Operand(NamedTuple):
@@ -14,6 +20,7 @@ class Operand(NamedTuple):
     is_direct: bool  # the copy engine can move its tiles
     along: str  # "m", "n" or "k": the axis along which it is contiguous
     packed_bytes: float
+    straddling: float = 0  # the share of its rows that do not start on a cache line
 
 
 @dataclass(frozen=True)
