@@ -24,7 +24,7 @@ from kgraph.planning.problems import Problem, candidates
 TEST_SHAPES = Path(__file__).with_name("test_shapes.csv")
 _WIDTHS = (512, 768, 1024, 1280, 1536, 2048, 2304, 2560, 3072, 3584, 4096, 5120, 6144, 7168, 8192, 11008, 14336)
 _NEAR = 1.5  # a kernel that is this much slower than its problem's best counts for much less
-_STEPS, _PRIOR = 40, 0.05
+_STEPS, _PRIOR = 25, 0.5
 
 
 def _sizes(random: Random) -> Iterator[tuple[int, int, int]]:
@@ -50,12 +50,16 @@ def training_problems() -> list[Problem]:
             problems.append(Gemm(m, n, k, "bf16", random.choice(["rcr", "rcr", "rcr", "rrr"])))
         if len(problems) == 120:
             break
+    plain = [
+        p for p in problems if isinstance(p, Gemm) and p.layout == "rcr" and p.m * p.n * p.k < 2**35 and not p.k % 16
+    ]
     large = [
         p
         for p in problems
         if isinstance(p, Gemm) and p.layout == "rcr" and min(p.m, p.n) >= 1024 and not (p.n | p.k) % 64
     ]
     problems += [replace(p, bias=True, activation="gelu", residual=True) for p in large[:8]]
+    problems += [replace(p, dtype=dtype, out_dtype=None) for dtype in ("f8", "f32") for p in plain[:5]]
     layers = [(64, 64, 96, 40, 3, 1, 1), (96, 192, 384, 12, 3, 1, 1), (64, 512, 256, 20, 1, 2, 0)]
     return problems + [Conv(*layer, dtype="bf16", direction=way) for layer in layers for way in Direction]
 

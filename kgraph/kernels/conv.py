@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 from kgraph import lang
 from kgraph.dtypes import DType
+from kgraph.graph.descriptors import LINE_BYTES
 from kgraph.graph.sizes import Size, size_symbol, tile_count
 from kgraph.kernels.products import Declarations, Tensors, TileProgram
 from kgraph.lang.program import Declaration
 from kgraph.lang.values import as_value
 
 N, C, K, GROUPS = map(size_symbol, ("N", "C", "K", "groups"))
-_ALIGNED_BYTES = 16
 
 
 def spatial(prefix: str, rank: int) -> tuple[Size, ...]:
@@ -90,7 +90,7 @@ class Windows:
 
     def declared(self, name: str, kind: type[Declaration], packed: bool) -> Declarations:
         outer, channels, *lengths = shape = self.shapes()[name]
-        step = _ALIGNED_BYTES // self.dtype.bytes
+        step = LINE_BYTES // self.dtype.bytes
         if packed:
             return {f"{name}_packed": kind((outer, *lengths, tile_count(channels, step) * step), self.dtype)}
         return {name: kind(shape, self.dtype)}

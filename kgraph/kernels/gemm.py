@@ -11,7 +11,7 @@ from kgraph.dtypes import DType
 from kgraph.graph.descriptors import LINE_BYTES
 from kgraph.graph.sizes import Size, size_symbol, tile_count
 from kgraph.kernels.activations import Activation
-from kgraph.kernels.products import Declarations, Tensors, TileProgram
+from kgraph.kernels.products import Declarations, Tensors, TileProgram, count
 from kgraph.lang.program import Declaration
 
 M, N, K = map(size_symbol, "MNK")
@@ -83,19 +83,24 @@ class Pack(TileProgram):
     """Copies operands, from any strides, to where the copy engine and the matrix units can take them."""
 
     matrices: Matrices
-    operand: str
-    tile: tuple[int, int]  # lines, and elements along K
+    tiles: tuple[tuple[str, tuple[int, int]], ...]  # for each operand: lines, and elements along K
+    name = "pack"
 
     def declarations(self) -> Declarations:
-        return self.matrices.operand(self.operand, lang.In, False) | self.matrices.operand(self.operand, lang.Out, True)
-
-    @property
-    def name(self) -> str:
-        return f"pack_{self.operand}"
+        kinds = ((lang.In, False), (lang.Out, True))
+        return {
+            key: x for kind in kinds for name, _ in self.tiles for key, x in self.matrices.operand(name, *kind).items()
+        }
 
     def body(self, t: Tensors) -> None:
-        source, packed = t[self.operand], t[f"{self.operand}_packed"]
-        batch = [lang.grid(size) for size in packed.shape[:-2]]
-        line, k = (lang.grid(size, tile=side) for size, side in zip(packed.shape[-2:], self.tile, strict=True))
-        place = (line, k) if self.operand == "a" else (k.along(1), line.along(0))
-        packed[*batch, line, k] = source[*batch, *place]
+        """One grid runs through the tiles of both."""
+        batch = [lang.grid(size) for size in self.matrices.sizes()[0]]
+        counts = [tuple(map(tile_count, t[f"{name}_packed"].shape[-2:], tile)) for name, tile in self.tiles]
+        number = lang.grid(sum(down * across for down, across in counts))
+        for (name, (lines, depth)), (down, across) in zip(self.tiles, counts, strict=True):
+            with lang.when((number >= 0) & (number < down * across)):
+                own = count(number)
+                line = lang.Span(count(own // across) * lines, lines).along(0)
+                k = lang.Span(count(own % across) * depth, depth).along(1)
+                t[f"{name}_packed"][*batch, line, k] = t[name][*batch, *((line, k) if name == "a" else (k, line))]
+            number = number - down * across

@@ -141,8 +141,8 @@ class Product(_Tiled):
             self.operands.finish(t, batch, i, j, self._sum(t, batch, i, j, 0, steps))
             return
         share = (as_value(steps) + SPLITS - 1) // lang.maximum(SPLITS, 1)
-        first = _count(split * share)
-        total = self._sum(t, batch, i, j, first, _count(lang.minimum(first + share, steps)))
+        first = count(split * share)
+        total = self._sum(t, batch, i, j, first, count(lang.minimum(first + share, steps)))
         if self.reduction == "atomic":
             t["partials"].atomic_add((0, *batch, i, j), total)
         else:
@@ -150,14 +150,14 @@ class Product(_Tiled):
 
     def _streamed(self, t: Tensors) -> None:
         stream, worker = _Stream(self.operands, self.tile), lang.grid(WORKERS)
-        begin = _count(lang.minimum(worker * stream.share, stream.left_over * stream.steps))
-        end = _count(lang.minimum(begin + stream.share, stream.left_over * stream.steps))
+        begin = count(lang.minimum(worker * stream.share, stream.left_over * stream.steps))
+        end = count(lang.minimum(begin + stream.share, stream.left_over * stream.steps))
         pieces = lang.where(begin < end, (end - 1) // stream.steps - begin // stream.steps + 1, 0)
         for turn in lang.loop(stream.rounds + pieces):
-            whole, piece = turn < stream.rounds, _count(begin // stream.steps + turn - stream.rounds)
+            whole, piece = turn < stream.rounds, count(begin // stream.steps + turn - stream.rounds)
             batch, i, j = stream.tile(lang.where(whole, turn * WORKERS + worker, stream.rounds * WORKERS + piece))
-            first = _count(lang.where(whole, 0, begin - piece * stream.steps))
-            last = _count(lang.where(whole, stream.steps, lang.minimum(end - piece * stream.steps, stream.steps)))
+            first = count(lang.where(whole, 0, begin - piece * stream.steps))
+            last = count(lang.where(whole, stream.steps, lang.minimum(end - piece * stream.steps, stream.steps)))
             total = self._sum(t, batch, *self._pinned(i, j), first, last)
             with lang.when(whole):
                 self.operands.finish(t, batch, *self._pinned(i, j), total)
@@ -192,7 +192,7 @@ class Finish(_Tiled):
         stream, (_, height, width) = _Stream(self.operands, self.tile), t["partials"].shape
         piece, rows = lang.grid(stream.left_over), lang.grid(height, tile=math.gcd(height, 8))
         batch, i, j = stream.tile(stream.rounds * WORKERS + piece)
-        first, last = (_count(step // stream.share) for step in (piece * stream.steps, (piece + 1) * stream.steps - 1))
+        first, last = (count(step // stream.share) for step in (piece * stream.steps, (piece + 1) * stream.steps - 1))
         total = lang.zeros(rows, width)
         for worker in lang.loop(last + 1, start=first):
             total += t["partials"][worker + piece, rows, :]
@@ -213,17 +213,17 @@ class _Stream:
 
     def tile(self, number: lang.Value) -> tuple[list[lang.Value], lang.Span, lang.Span]:
         """The tiles go in bands, column by column, so that neighbours share operands in the cache."""
-        number, plane, batch = _count(number), _count(self._down * self._across), list[lang.Value]()
-        place, outer = _count(number % plane), number // plane
+        number, plane, batch = count(number), count(self._down * self._across), list[lang.Value]()
+        place, outer = count(number % plane), number // plane
         for size in reversed(self._batch):
-            batch, outer = [_count(outer % size), *batch], outer // size
-        top = _count(place // (self._across * _BAND) * _BAND)
-        height, within = _count(lang.minimum(self._down - top, _BAND)), _count(place - top * self._across)
-        i, j = _count(top + within % height), _count(within // height)
+            batch, outer = [count(outer % size), *batch], outer // size
+        top = count(place // (self._across * _BAND) * _BAND)
+        height, within = count(lang.minimum(self._down - top, _BAND)), count(place - top * self._across)
+        i, j = count(top + within % height), count(within // height)
         return batch, lang.Span(i * self._tile[0], self._tile[0]), lang.Span(j * self._tile[1], self._tile[1])
 
 
-def _count(value: Any) -> lang.Value:
+def count(value: Any) -> lang.Value:
     """A 32-bit integer, worked out once, that is known not to be negative."""
     held = lang.full(value, dtype=DType.I32)
     return lang.maximum(lang.Value(held.expr, (), DType.I32), 0)

@@ -117,11 +117,12 @@ def workload(problem: Conv, target: Target, storage: Mapping[str, Storage] | Non
     def operand(name: str, with_channels: str, without: str) -> Operand:
         last = storage[name].contiguous_axis == 1
         direct = boxable and last and engine is not None and storage[name].alignment >= engine.alignment
+        padded = elements[name] // shapes[name][1] * tile_count(shapes[name][1] * item, LINE_BYTES) * LINE_BYTES
         return Operand(
             elements[name] * item,
             direct,
             with_channels if last else without,
-            elements[name] * item,
+            padded,
             straddling(shapes[name][1] * item),
         )
 
@@ -147,6 +148,7 @@ def workload(problem: Conv, target: Target, storage: Mapping[str, Storage] | Non
         b,
         out,
         can_pack=boxable,
+        packs_apart=True,
         can_stream=phases == 1,
         is_symbolic=is_symbolic(problem.n),
         deterministic=problem.deterministic,

@@ -78,7 +78,7 @@ def plan_gemm(problem: Gemm, target: Target, wishes: Wishes, storage: Mapping[st
     plain = Matrices(work.dtype, work.out_dtype, len(problem.batch_shape), extras, activation)
     signature = tuple(x.parameter(name) for name, x in (plain.factors() | plain.results(lang.Out)).items())
     bare = Matrices(work.dtype, work.dtype, plain.batch_axes)
-    packs = [Pack(bare, name, _PACK_TILES[getattr(work, name).along == "k"]) for name in choice.config.packed]
+    tiles = tuple((name, _PACK_TILES[getattr(work, name).along == "k"]) for name in choice.config.packed)
     return plan_product(
         replace(plain, packed=frozenset(choice.config.packed)),
         work,
@@ -88,7 +88,7 @@ def plan_gemm(problem: Gemm, target: Target, wishes: Wishes, storage: Mapping[st
         signature,
         storage,
         kernel_sizes(problem),
-        packs,
+        [Pack(bare, tiles)] if tiles else [],
         defaults={p.name: getattr(problem, p.name) for p in signature if not p.is_tensor},
         may_alias=IN_PLACE_INPUTS,
         broadcast=("scale_a", "scale_b"),

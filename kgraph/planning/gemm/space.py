@@ -122,8 +122,8 @@ def _oriented(work: Workload, target: Target, forced: Forced, stored_bytes: int)
         useful &= (table["tile_k"] < 2 * work.k) | (table["tile_k"] == table["tile_k"].min())
         useful &= (table["resident"] == 1) | (not forced.plain)
         useful &= (table["sums"] <= 112) | (work.read_tiles < 2)  # the epilogue's own tiles need registers too
-        cramped = (table["threads"] * table["resident"] > 256) | (table["resident"] > 1)
-        useful &= ~cramped | (table["sums"] <= 64) | work.out.is_direct  # and so do the addresses of unaligned rows
+        if not work.out.is_direct:  # and so do the addresses of unaligned rows
+            useful &= (table["threads"] <= 256) & ((table["resident"] == 1) | (table["sums"] <= 64))
         if forced.stages:
             useful &= (table["stages"] >= forced.stages) | (table["on_matrix_units"] == 0)
         sides = {"tile_m": columns if swapped else rows, "tile_n": rows if swapped else columns}
@@ -132,24 +132,25 @@ def _oriented(work: Workload, target: Target, forced: Forced, stored_bytes: int)
 
 
 def _packings(work: Workload, table: Columns, forced: Forced) -> Columns:
-    """An operand that the copy engine cannot take is packed first, or else passes through registers."""
-    misturned = [work.dtype.bits == 8 and operand.along != "k" for operand in (work.a, work.b)]
-    awkward = [not operand.is_direct or turn for operand, turn in zip((work.a, work.b), misturned, strict=True)]
-    direct = _set(table, packed_a=False, packed_b=False)
-    if not any(awkward):
-        return direct
-    if not forced.tile:
-        small = (table["rows"] * table["columns"] <= _LARGEST_THROUGH_REGISTERS) & (table["threads"] <= 256)
-        lean = (
-            small
-            & (table["rows"] + table["columns"] <= 256)
-            & (table["tile_k"] == table["tile_k"].min(initial=1 << 20))
+    """An operand that the copy engine cannot take is packed first, or else passes through registers.
+
+    One that it takes only slowly, since its rows straddle cache lines, may be packed too.
+    """
+    operands, direct = (work.a, work.b), _set(table, packed_a=False, packed_b=False)
+    misturned = [work.dtype.bits == 8 and operand.along != "k" for operand in operands]
+    awkward = tuple(not operand.is_direct or turn for operand, turn in zip(operands, misturned, strict=True))
+    slow = tuple(bad or (each.straddling > 0 and not forced.tile) for each, bad in zip(operands, awkward, strict=True))
+    if any(awkward) and not forced.tile:
+        area, shallowest = table["rows"] * table["columns"], table["tile_k"] == table["tile_k"].min(initial=1 << 20)
+        lean = (area <= _LARGEST_THROUGH_REGISTERS) & (table["rows"] + table["columns"] <= 256) & shallowest
+        direct = _rows(
+            direct,
+            lean & (table["threads"] <= 256) & (table["resident"] == 1) & (table["stages"] <= (forced.stages or 4)),
         )
-        direct = _rows(direct, lean & (table["resident"] == 1) & (table["stages"] <= (forced.stages or 4)))
-    packed = _set(table, packed_a=awkward[0], packed_b=awkward[1])
-    if not work.can_pack or not work.m * work.n * work.k * work.batch:
+    if not work.can_pack or not work.m * work.n * work.k * work.batch or not any(slow):
         return direct
-    return packed if any(misturned) else _joined([direct, packed])
+    packed = [_set(table, packed_a=a, packed_b=b) for a, b in dict.fromkeys((awkward, slow)) if a or b]
+    return _joined(packed if any(misturned) else [direct, *packed])
 
 
 def _reductions(work: Workload, target: Target, forced: Forced, whole: Columns, split: Columns) -> Iterator[Columns]:

@@ -38,6 +38,7 @@ class Workload:
     read_tiles: int = 0  # like the output, that the epilogue loads
     has_activation: bool = False
     can_pack: bool = True
+    packs_apart: bool = False  # each operand that is packed takes a launch
     can_stream: bool = True
     is_symbolic: bool = False  # then its sizes are only typical ones
     deterministic: bool = False
