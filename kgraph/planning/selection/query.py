@@ -6,7 +6,7 @@ import math
 import numbers
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -78,7 +78,7 @@ class Query:
         vars(self).update({mode.value: mode in problem.modes for mode in Mode})
         self.variant = variant_name(problem.modes)
         if convolution:
-            self.operation = f"Convolution {convolution}"
+            self.operation = f"Convolution {replace(convolution, deterministic=False)}"
 
     def _set_operands(self, problem: Gemm) -> None:
         self.transposed = problem.layout[2] == "r"
