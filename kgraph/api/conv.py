@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -62,11 +64,20 @@ conv_transpose1d, conv_transpose2d, conv_transpose3d = (_function(rank, True) fo
 
 
 def _hashable(value: Any) -> Any:
-    return tuple(value) if isinstance(value, list) else value
+    return value if value.__hash__ else tuple(value)
 
 
-def _is_channels_last(form: Form) -> bool:
-    return form.shape[1] > 1 and form.storage.contiguous_axis == 1 and any(size > 1 for size in form.shape[2:])
+def _layouts(x: Form, w: Form) -> list[Layout]:
+    """Of x, w and y. With one channel or one pixel, a tensor is in both layouts, and counts as being in y's."""
+
+    def own(form: Form) -> Layout | None:
+        if form.shape[1] == 1 or math.prod(form.shape[2:]) == 1:
+            return None
+        return Layout.CHANNELS_LAST if form.storage.contiguous_axis == 1 else Layout.CHANNELS_FIRST
+
+    given = own(x), own(w)
+    result = Layout.CHANNELS_LAST if Layout.CHANNELS_LAST in given else Layout.CHANNELS_FIRST
+    return [*(layout or result for layout in given), result]
 
 
 @lru_cache(1024)
@@ -77,16 +88,17 @@ def _problem(rank: int, transposed: bool, x: Form, w: Form, bias: bool, *setting
         raise ArgumentError(f"{shapes}, but a {rank}D convolution needs {rank + 2} axes in each")
     if x.dtype is not w.dtype:
         raise ArgumentError(f"x is {x.dtype} and w is {w.dtype}; convert one of them")
-    if not isinstance(groups, int) or (not transposed and output_padding):
-        raise ArgumentError("groups must be an int, and only a transposed convolution takes output_padding")
+    if not isinstance(groups, numbers.Integral) or int(groups) < 1:
+        raise ArgumentError(f"groups must be an integer of at least 1, not {groups!r}")
+    groups = int(groups)
+    if not transposed and output_padding not in (0, (0,) * rank):
+        raise ArgumentError(f"output_padding is {output_padding}, but only a transposed convolution has any")
     c, k = (w.shape[0], w.shape[1] * groups) if transposed else (w.shape[1] * groups, w.shape[0])
-    layouts = [Layout.CHANNELS_LAST if _is_channels_last(form) else Layout.CHANNELS_FIRST for form in (x, w)]
-    layouts.append(Layout.CHANNELS_LAST if Layout.CHANNELS_LAST in layouts else Layout.CHANNELS_FIRST)
     extras: dict[str, Any] = {
         "transposed": transposed,
         "output_padding": output_padding,
         "bias": bias,
-        "layout": layouts,
+        "layout": _layouts(x, w),
     }
     sizes = x.shape[0], x.shape[1], k, tuple(x.shape[2:]), tuple(w.shape[2:])
     problem = Conv(*sizes, stride, padding, dilation, groups, x.dtype, deterministic=True, **extras)
@@ -111,9 +123,9 @@ def _prepare(problem: Conv, given: tuple[Form, ...], target: str | None, *forced
     orders = {Direction.FORWARD: (x, w, *["bias"] * problem.bias, y), Direction.BACKWARD_DATA: (y, w, x)}
     forms = dict(zip(orders.get(problem.direction, (x, y, w)), given, strict=True))
     common_device(forms)
-    for name, shape in zip((x, w, y, "bias"), (*problem.shapes.values(), (problem.k,)), strict=True):
-        if name in forms and tuple(forms[name].shape) != shape:
-            raise ArgumentError(f"{name} is {list(forms[name].shape)}, but must be {list(shape)}")
+    for name, label, shape in ((y, "out", problem.shapes["y"]), ("bias", "bias", (problem.k,))):
+        if (form := forms.get(name)) and (form.dtype, tuple(form.shape)) != (problem.dtype, shape):
+            raise ArgumentError(f"{label} is {form.dtype}{list(form.shape)}, but must be {problem.dtype}{list(shape)}")
     storage: dict[str, Storage] = {name: form.storage for name, form in forms.items()}
     return plan_problem(problem, target, Wishes(*forced), storage)._for_forms(forms)
 
