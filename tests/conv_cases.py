@@ -25,7 +25,7 @@ def tensors_of(problem, seed=0):
 
 def reference(problem, x, w, dy, bias=None):
     torch = pytest.importorskip("torch", reason="PyTorch is the reference")
-    x, w, dy = (torch.tensor(array.astype(np.float64), requires_grad=True) for array in (x, w, dy))
+    x, w, dy = (torch.tensor(array.astype(np.float64, order="C"), requires_grad=True) for array in (x, w, dy))
     function = getattr(torch.nn.functional, f"conv{'_transpose' * problem.transposed}{problem.rank}d")
     names = ("stride", "padding", "dilation", "groups", *["output_padding"] * problem.transposed)
     bias = None if bias is None else torch.tensor(bias.astype(np.float64))
