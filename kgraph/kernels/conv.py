@@ -293,4 +293,4 @@ class ChannelsLast(TileProgram):
         *lengths, channels = t[f"{self.tensor}_packed"].shape
         rows = lang.grid(boxed_length(lengths, self.box), tile=math.prod(self.box)).along(0)
         (outer, *place), channel = boxed(rows, lengths, self.box), lang.grid(channels, tile=self.channels).along(1)
-        t[f"{self.tensor}_packed"][outer, *place, channel] = t[self.tensor][outer, channel, *place]
+        t[f"{self.tensor}_packed"][outer, *place, channel] = lang.through_shared(t[self.tensor][outer, channel, *place])

@@ -78,29 +78,35 @@ class Matrices:
         t["out"][*batch, i, j] = y if residual is None else y + residual
 
 
+_PACK_TILES = {False: (8, 256), True: (64, 64)}  # lines, and elements along K; by whether the operand is turned
+
+
 @dataclass(frozen=True)
 class Pack(TileProgram):
     """Copies operands, from any strides, to where the copy engine and the matrix units can take them."""
 
     matrices: Matrices
-    tiles: tuple[tuple[str, tuple[int, int]], ...]  # for each operand: lines, and elements along K
+    turned: tuple[tuple[str, bool], ...]  # for each operand, whether it is contiguous across K
     name = "pack"
 
     def declarations(self) -> Declarations:
         kinds = ((lang.In, False), (lang.Out, True))
         return {
-            key: x for kind in kinds for name, _ in self.tiles for key, x in self.matrices.operand(name, *kind).items()
+            key: x for kind in kinds for name, _ in self.turned for key, x in self.matrices.operand(name, *kind).items()
         }
 
     def body(self, t: Tensors) -> None:
         """One grid runs through the tiles of both."""
         batch = [lang.grid(size) for size in self.matrices.sizes()[0]]
-        counts = [tuple(map(tile_count, t[f"{name}_packed"].shape[-2:], tile)) for name, tile in self.tiles]
+        counts = [
+            tuple(map(tile_count, t[f"{name}_packed"].shape[-2:], _PACK_TILES[turns])) for name, turns in self.turned
+        ]
         number = lang.grid(sum(down * across for down, across in counts))
-        for (name, (lines, depth)), (down, across) in zip(self.tiles, counts, strict=True):
+        for (name, turns), (down, across) in zip(self.turned, counts, strict=True):
             with lang.when((number >= 0) & (number < down * across)):
-                own = count(number)
+                own, (lines, depth) = count(number), _PACK_TILES[turns]
                 line = lang.Span(count(own // across) * lines, lines).along(0)
                 k = lang.Span(count(own % across) * depth, depth).along(1)
-                t[f"{name}_packed"][*batch, line, k] = t[name][*batch, *((line, k) if name == "a" else (k, line))]
+                tile = t[name][*batch, *((line, k) if name == "a" else (k, line))]
+                t[f"{name}_packed"][*batch, line, k] = lang.through_shared(tile) if turns else tile
             number = number - down * across

@@ -55,7 +55,8 @@ class Constants:
     slice: float = 0.0542  # us, to add one more
     sharpness: float = 2.22  # of the corner between two limits on a trip
     dram_sharpness: float = 1.86  # and between the trips and DRAM
-    turning: float = 5.08  # for a pack that transposes
+    turning: float = 1.3  # for a pack that transposes
+    unaligned_pack: float = 1.5  # and for one that loads element by element
 
 
 def estimate(work: Workload, target: Target, columns: Columns, constants: Constants = Constants()) -> Columns:
@@ -108,9 +109,10 @@ def estimate(work: Workload, target: Target, columns: Columns, constants: Consta
     )
     packs = [(x["packed_a"] * work.a.packed_bytes, work.a), (x["packed_b"] * work.b.packed_bytes, work.b)]
     packed_bytes = packs[0][0] + packs[1][0]
-    packing = sum(2 * moved * (1 if operand.along == "k" else c.turning) for moved, operand in packs) / (
-        dram * c.pack_share
-    )
+    packing = sum(
+        2 * moved * (1 if each.along == "k" else c.turning) * (1 if each.is_direct else c.unaligned_pack)
+        for moved, each in packs
+    ) / (dram * c.pack_share)
     launches = x["packed_a"] + x["packed_b"] if work.packs_apart else packed_bytes > 0
     seconds += launches * c.next_launch * _MICROSECOND + packing
     workspace = np.where(x["streamed"], 8 * slots * area, partials) + packed_bytes

@@ -21,7 +21,6 @@ from kgraph.planning.plan import Plan
 from kgraph.targets.records import Target
 
 IN_PLACE_INPUTS = ("c", "residual")  # each element is read before the same element of the output is written
-_PACK_TILES = {True: (8, 256), False: (64, 64)}  # by whether the source is contiguous along K
 
 
 def workload(problem: Gemm, target: Target, storage: Mapping[str, Storage] | None = None) -> Workload:
@@ -78,7 +77,7 @@ def plan_gemm(problem: Gemm, target: Target, wishes: Wishes, storage: Mapping[st
     plain = Matrices(work.dtype, work.out_dtype, len(problem.batch_shape), extras, activation)
     signature = tuple(x.parameter(name) for name, x in (plain.factors() | plain.results(lang.Out)).items())
     bare = Matrices(work.dtype, work.dtype, plain.batch_axes)
-    tiles = tuple((name, _PACK_TILES[getattr(work, name).along == "k"]) for name in choice.config.packed)
+    turned = tuple((name, getattr(work, name).along != "k") for name in choice.config.packed)
     return plan_product(
         replace(plain, packed=frozenset(choice.config.packed)),
         work,
@@ -88,7 +87,7 @@ def plan_gemm(problem: Gemm, target: Target, wishes: Wishes, storage: Mapping[st
         signature,
         storage,
         kernel_sizes(problem),
-        [Pack(bare, tiles)] if tiles else [],
+        [Pack(bare, turned)] if turned else [],
         defaults={p.name: getattr(problem, p.name) for p in signature if not p.is_tensor},
         may_alias=IN_PLACE_INPUTS,
         broadcast=("scale_a", "scale_b"),
