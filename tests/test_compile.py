@@ -60,8 +60,9 @@ def test_threads_may_take_different_branches_and_trips(device):
 
 @pytest.mark.parametrize("problem", LIBRARY, ids=lambda p: f"{p.m}x{p.n}x{p.k}-{p.dtype}-{p.layout}-{p.activation}")
 def test_library_kernels_compile_without_spills(problem):
-    kernel = kg.compile(kg.plan(problem).stages[0].graph)
-    assert kernel.binary.startswith(b"\x7fELF") and kernel.spilled_bytes == 0
+    for stage in kg.plan(problem).stages:
+        kernel = kg.compile(stage.graph)
+        assert kernel.binary.startswith(b"\x7fELF") and kernel.spilled_bytes == 0
 
 
 OTHERS = {

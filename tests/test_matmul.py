@@ -169,7 +169,7 @@ def test_bad_calls_say_what_would_work_and_write_nothing(message):
 
 
 def test_a_simulation_that_would_take_hours_is_refused():
-    huge = np.broadcast_to(np.float16(1), (16384, 16384))
+    huge = np.broadcast_to(np.float16(1), (8192, 8192))
     with pytest.raises(kg.KGraphError, match=r"would take about .* minutes"):
         kg.matmul(huge, huge)
 

@@ -10,7 +10,7 @@ import kgraph as kg
 from kgraph.cli import app
 from kgraph.planning import tuning
 from kgraph.planning.features.inputs import KERNEL_DEFAULTS
-from kgraph.planning.tuning import gemm, training
+from kgraph.planning.tuning import subjects, training
 from kgraph.planning.tuning.forest import Forest
 from kgraph.planning.tuning.ranker import matrix
 
@@ -28,7 +28,7 @@ def measure(path, problems, hardware=GPU, places=None):
     with tuning.Database(path, create=True) as database:
         database._execute("PRAGMA synchronous = OFF")
         for problem in problems:
-            space = gemm.space(problem, hardware)
+            space = subjects.space(problem, hardware)
             seconds = true_seconds(space)
             for place in places or {*range(15), *seconds.argsort()[:15]}:
                 database.record(hardware, problem, tuning.Trial(space.ids[place], float(seconds[place])))
@@ -55,7 +55,7 @@ def test_a_ranker_learns_what_the_model_misses(trained, databases, tmp_path):
     for scores in (trained.cross_validated, trained.held_out):
         assert scores.learned.mean > 0.95 > scores.analytical.mean
     kg.save(trained.ranker, tmp_path / "ranker.json")
-    loaded, space = kg.load(tmp_path / "ranker.json"), gemm.space(PROBLEMS[-1], GPU)
+    loaded, space = kg.load(tmp_path / "ranker.json"), subjects.space(PROBLEMS[-1], GPU)
     assert tuning.evaluate(databases[1], loaded) == trained.held_out
     assert kg.plan(PROBLEMS[-1], ranker=loaded).id == space.ids[loaded.seconds(PROBLEMS[-1], space).argmin()]
 
@@ -67,12 +67,12 @@ def test_no_shape_is_scored_by_a_model_that_saw_it(databases, monkeypatch):
     )
     tuning.train(databases[0], test=databases[1], folds=3, trees=1)
     everything, *folds = fitted
-    assert everything == set(map(gemm.shape, PROBLEMS[:9]))
+    assert everything == set(map(subjects.shape, PROBLEMS[:9]))
     assert all(sum(shape in fold for fold in folds) == 2 for shape in everything)
 
 
 def test_predictions_are_lightgbms(trained):
-    rows = matrix(gemm.features(PROBLEMS[0], gemm.space(PROBLEMS[0], GPU), GPU), trained.ranker.feature_names)
+    rows = matrix(subjects.features(PROBLEMS[0], subjects.space(PROBLEMS[0], GPU), GPU), trained.ranker.feature_names)
     expected = lightgbm.Booster(model_str=trained.ranker.model).predict(rows)
     assert np.ptp(expected) and np.allclose(Forest(trained.ranker.model, rows.shape[1])(rows), expected)
 
@@ -80,9 +80,9 @@ def test_predictions_are_lightgbms(trained):
 def test_unmeasured_and_failed_picks_show(tmp_path):
     path = measure(tmp_path / "t.db", PROBLEMS[:2], places=[1])
     with tuning.Database(path) as database:
-        database.record(GPU, PROBLEMS[0], tuning.Trial(gemm.space(PROBLEMS[0], GPU).ids[0], failure="wrong"))
+        database.record(GPU, PROBLEMS[0], tuning.Trial(subjects.space(PROBLEMS[0], GPU).ids[0], failure="wrong"))
     score = tuning.evaluate(path).analytical
-    assert (score.mean, score.minimum, score.unmeasured) == (0.5, 0, [gemm.describe(PROBLEMS[1])])
+    assert (score.mean, score.minimum, score.unmeasured) == (0.5, 0, [subjects.describe(PROBLEMS[1])])
     assert "1 first pick(s) not measured" in str(score)
 
 

@@ -281,9 +281,11 @@ class Walk:
             self._guarded(address.valid, f"atomic_add(&{cell}, {value});" if payload.atomic else f"{cell} = {value};")
             return
         value = f"widen({cell})" if dtype.is_narrow_float else cell
-        value = (
-            value if address.valid is TRUE else f"{self.printer(address.valid)} ? {value} : {self.text(payload.fill)}"
-        )
+        if address.valid is not TRUE:
+            valid, fill = self.printer(address.valid), self.text(payload.fill)
+            # A conversion under the mask would wait for each load in turn.
+            raw = dtype.is_narrow_float and payload.fill.constant == 0
+            value = f"widen({valid} ? {cell} : {dtype}{{}})" if raw else f"{valid} ? {value} : {fill}"
         name = self.name(op, payload.registers)
         self.source.line(f"{name}.set(e, {value});" if self.is_packed(held) else f"{register} = {value};")
 

@@ -108,5 +108,5 @@ class Pack(TileProgram):
                 line = lang.Span(count(own // across) * lines, lines).along(0)
                 k = lang.Span(count(own % across) * depth, depth).along(1)
                 tile = t[name][*batch, *((line, k) if name == "a" else (k, line))]
-                t[f"{name}_packed"][*batch, line, k] = lang.through_shared(tile) if turns else tile
+                t[f"{name}_packed"][*batch, line, k] = lang.through_shared(tile)  # so the stores are wide
             number = number - down * across

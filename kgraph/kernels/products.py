@@ -124,7 +124,8 @@ class Product(_Tiled):
         left, right, depth = self.operands.left, self.operands.right, self.tile[2]
         total = lang.zeros(j, i) if self.swapped else lang.zeros(i, j)
         for k in lang.loop(last, start=first):
-            across, down = (lang.Span(k * depth, depth).along(axis) for axis in (1, 0))
+            step = lang.Span(k * depth, depth)
+            across, down = step.along(1), step.along(0)
             if self.swapped:
                 total += right(t, batch, across, j) @ left(t, batch, i, down)
             else:

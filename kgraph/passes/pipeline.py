@@ -28,6 +28,7 @@ class Step:
         except TypeError as error:
             known = ", ".join(list(inspect.signature(self.run).parameters)[1:]) or "none"
             raise PassError(f"{self.name}: {error}; its options are: {known}") from None
+        vars(self)["options"] = {name: tuple(x) if isinstance(x, list) else x for name, x in self.options.items()}
 
     @property
     def name(self) -> str:

@@ -60,6 +60,9 @@ class Execution:
                 call = payload.stage._call(own, self.values, interface.may_alias, follows)
                 self._steps.append(([p.name for p in parameters], call))
                 updates.update(p.name for p in parameters if p.access in (Access.INOUT, Access.ACCUMULATE))
+        for _, later in self._steps[1:]:  # so that a refusal does not wait for the stages before it
+            if later:
+                later.check_affordable()
         self._partly_written = {name for name, count in updates.items() if count == 1}  # two share the work out
 
     @property

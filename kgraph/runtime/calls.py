@@ -16,7 +16,7 @@ from kgraph.runtime.arrays import CPU, Form, common_device, host_view, library_o
 from kgraph.runtime.driver import device
 from kgraph.runtime.launch import Executable, Launcher
 from kgraph.sim.findings import CheckError
-from kgraph.sim.run import run
+from kgraph.sim.run import check_affordable, run
 
 _REMEMBERED_ADDRESSES = 256
 
@@ -109,6 +109,11 @@ class Call:
                 )
                 if not in_place and overlap(placed[name], placed[other]):
                     raise ArgumentError(f"{name} is written, and shares memory with {other}; give it its own array")
+
+    def check_affordable(self) -> None:
+        if self._launcher is None:
+            shapes = {name: form.shape for name, form in self._forms.items()}
+            check_affordable(self._graph, bind_sizes(self._graph.kernel, shapes, self._sizes))
 
     def _simulate(self, arguments: Sequence[Any]) -> None:
         pairs = zip(self._parameters, arguments, strict=True)

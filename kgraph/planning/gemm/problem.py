@@ -117,6 +117,7 @@ class Gemm:
         **fields: Any,
     ) -> Gemm:
         """A column-major product, as BLAS states it. A transpose is a bool, or the letter N, T or C."""
+        fields.setdefault("out_dtype", dtype)
         layout = _blas_order("trans_a", trans_a) + _blas_order("trans_b", trans_b) + "c"
         return cls(m, n, k, dtype, layout, batch=batch, lda=lda, ldb=ldb, ldc=ldc, beta=beta, **fields)
 

@@ -121,9 +121,11 @@ def _oriented(work: Workload, target: Target, forced: Forced, stored_bytes: int)
         )  # a line of 16 bytes cannot be swizzled
         useful &= (table["tile_k"] < 2 * work.k) | (table["tile_k"] == table["tile_k"].min())
         useful &= (table["resident"] == 1) | (not forced.plain)
-        useful &= (table["sums"] <= 112) | (work.read_tiles < 2)  # the epilogue's own tiles need registers too
+        if work.read_tiles > 1:  # the epilogue's own tiles need registers too
+            useful &= table["sums"] <= np.where(table["threads"] > 256, 64, 112)
         if not work.out.is_direct:  # and so do the addresses of unaligned rows
-            useful &= (table["threads"] <= 256) & ((table["resident"] == 1) | (table["sums"] <= 64))
+            most_sums = np.where(table["resident"] > 1, 64, np.where(rows > 128, 96, np.inf))
+            useful &= (table["threads"] <= 256) & (table["sums"] <= most_sums)
         if forced.stages:
             useful &= (table["stages"] >= forced.stages) | (table["on_matrix_units"] == 0)
         sides = {"tile_m": columns if swapped else rows, "tile_n": rows if swapped else columns}
