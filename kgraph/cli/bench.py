@@ -22,7 +22,7 @@ _GPU_SUITES = (
     "host",
 )
 _HELP = f"""Any of {", ".join(_GPU_SUITES)} (the default is all of those), and counters.
-These need no GPU: toolchain, features, scaling."""
+These need no GPU: toolchain, features, choosing, scaling."""
 
 
 def bench(
@@ -34,6 +34,7 @@ def bench(
     from rich.table import Table
 
     from kgraph.bench import attention, conv, gemm
+    from kgraph.bench.choosing import choosing
     from kgraph.bench.counters import counters
     from kgraph.bench.features import features
     from kgraph.bench.scaling import scaling
@@ -43,7 +44,7 @@ def bench(
     runners |= {"gemm-fused": gemm.fused, "host": gemm.host, "toolchain": toolchain, "features": features}
     runners |= {"attention": attention.forward, "attention-backward": attention.backward, "decode": attention.decode}
     runners |= {"conv": conv.forward, "conv-data": conv.data, "conv-weights": conv.weights}
-    listings: dict[str, Any] = {"counters": counters, "scaling": scaling}  # these have no peer
+    listings: dict[str, Any] = {"choosing": choosing, "counters": counters, "scaling": scaling}  # these have no peer
     if unknown := [name for name in suites or () if name not in runners | listings]:
         raise ArgumentError(f"no benchmark is called {', '.join(unknown)}; choose from {', '.join(runners | listings)}")
     report: dict[str, Any] = {}
