@@ -18,7 +18,7 @@ _MICROSECOND, _NANOSECOND = 1e-6, 1e-9
 
 @dataclass(frozen=True)
 class Constants:
-    """Fitted to an H100 by `kgraph.bench.calibration`. A share of a peak rate may pass 1, to offset a rounded corner."""
+    """Fitted to an H100 by `kgraph.bench.calibration`. A share of a peak may pass 1, to offset a rounded corner."""
 
     launch: float = 5.37  # us, until the first tile has arrived
     next_launch: float = 2.18  # us
