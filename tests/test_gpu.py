@@ -59,10 +59,12 @@ def test_capture_in_a_cuda_graph_even_on_first_use(torch):
         assert_product(torch, result, a, b)
 
 
-def test_nothing_is_copied(torch):
+def test_nothing_is_copied_where_there_may_be_no_workspace(torch):
     a, b, out = halves(torch, 300, 301)[:, 1:].T, halves(torch, 300, 600)[:, ::2], halves(torch, 300, 300)
+    plan = kg.plan(kg.Gemm(300, 300, 300, a.dtype, "crr", workspace_limit=0))
     torch.cuda.reset_peak_memory_stats()
-    kg.matmul(a, b, out=out)
+    plan(a, b, out)
+    kg.matmul(a, b, out=out, id=plan.id)
     assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
     assert_product(torch, out, a, b)
 

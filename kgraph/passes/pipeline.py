@@ -5,11 +5,14 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any, overload
 
 from kgraph.analysis.binding import Sizes
 from kgraph.errors import NotApplicable, PassError
 from kgraph.graph.kernel import KernelGraph
+
+_signature = lru_cache(256)(inspect.signature)
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Step:
         if not callable(self.run):
             raise PassError(f"a step takes a pass, such as passes.unroll_loop, not {self.run!r}")
         try:
-            inspect.signature(self.run).bind(None, **self.options)
+            _signature(self.run).bind(None, **self.options)
         except TypeError as error:
             known = ", ".join(list(inspect.signature(self.run).parameters)[1:]) or "none"
             raise PassError(f"{self.name}: {error}; its options are: {known}") from None

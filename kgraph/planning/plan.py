@@ -135,8 +135,12 @@ class Plan:
         return Execution(self._interface, self.graph, dict(forms), dict(sizes))
 
 
-def with_sizes(formula: Size, sizes: Sizes) -> Size:
-    """A formula in the kernels' symbols, as a number or in the problem's own."""
+def elements_of(parameter: Parameter, sizes: Sizes) -> Any:
+    """As a number, or as a formula in the problem's own symbols."""
+    return math.prod(_with_sizes(length, sizes) for length in parameter.shape)
+
+
+def _with_sizes(formula: Size, sizes: Sizes) -> Size:
     if not isinstance(formula, sympy.Basic):
         return formula
     value = formula.xreplace({s: sympy.S.One * sizes[s.name] for s in formula.free_symbols if s.name in sizes})
@@ -145,13 +149,13 @@ def with_sizes(formula: Size, sizes: Sizes) -> Size:
 
 def _control_graph(interface: Interface, steps: Sequence[ops.Launch | str]) -> KernelGraph:
     graph = KernelGraph()
-
-    def elements(parameter: Parameter) -> Any:
-        return with_sizes(math.prod(parameter.shape), interface.sizes)
-
-    offsets, _ = lay_out({buffer.name: elements(buffer) * buffer.dtype.bytes for buffer in interface.buffers})
+    offsets, _ = lay_out(
+        {buffer.name: elements_of(buffer, interface.sizes) * buffer.dtype.bytes for buffer in interface.buffers}
+    )
     tensors = {
-        p.name: graph.coordinates.add(dims.User(p.name, size=elements(p), offset=offsets.get(p.name)))
+        p.name: graph.coordinates.add(
+            dims.User(p.name, size=elements_of(p, interface.sizes), offset=offsets.get(p.name))
+        )
         for p in (*interface.signature.parameters, *interface.buffers)
         if p.is_tensor
     }

@@ -14,7 +14,7 @@ from kgraph.kernels.products import Finish, Operands, Product, Reduction, TilePr
 from kgraph.passes import Pipeline, default_pipeline
 from kgraph.planning.gemm.choice import Choice, Wishes
 from kgraph.planning.gemm.workload import Workload
-from kgraph.planning.plan import Plan, with_sizes
+from kgraph.planning.plan import Plan, elements_of
 from kgraph.planning.stage import Stage
 from kgraph.planning.workspace import Workspace, lay_out
 from kgraph.targets.records import Target
@@ -70,7 +70,7 @@ def plan_product(
         id=identifier,
         **settings,
     )
-    lengths = {b.name: with_sizes(math.prod(b.shape), sizes) * b.dtype.bytes for b in buffers}
+    lengths = {b.name: elements_of(b, sizes) * b.dtype.bytes for b in buffers}
     plan.workspace = Workspace(total_bytes=lay_out(lengths)[1])
     return plan
 

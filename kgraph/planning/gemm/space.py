@@ -44,7 +44,7 @@ class Space:
 
 @dataclass(frozen=True)
 class Forced:
-    """A forced tile is one plain kernel, unless a split is forced too. So is one for the caller's own pipeline."""
+    """A forced tile is not split, unless a split is forced too. Nor is a kernel with the caller's pipeline."""
 
     tile: tuple[int, int, int] | None = None
     stages: int | None = None
