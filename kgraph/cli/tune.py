@@ -1,7 +1,7 @@
 """`kgraph tune`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
@@ -12,9 +12,9 @@ def tune(
     problems: Annotated[list[str] | None, Argument(help=_PROBLEMS)] = None,
     database: Annotated[Path, Option("--database", "--db", help="Where trials are kept.")] = Path("tuning.db"),
     conv: Annotated[bool, Option("--conv", help="Tune convolutions.")] = False,
-    dtype: Annotated[str, Option(help="The type of A and B, where a file does not say.")] = "bf16",
-    layout: Annotated[str, Option(help="r or c for A, B and the result, where a file does not say.")] = "rcr",
-    batch: Annotated[int, Option(help="How many products, where a file does not say.")] = 1,
+    dtype: Annotated[str | None, Option(help="Where a file does not say. For a GEMM the default is bf16.")] = None,
+    layout: Annotated[str | None, Option(help="Likewise: r or c for A, B and the result (rcr), or NHWC.")] = None,
+    batch: Annotated[int | None, Option(help="How many products, where a file does not say.")] = None,
     candidates: Annotated[int, Option(help="How many kernels to measure for each problem.")] = 40,
     ranker: Annotated[Path | None, Option(help="Measure this ranker's first picks too.")] = None,
     device: Annotated[str, Option(help="gpu or simulator.")] = "gpu",
@@ -36,16 +36,20 @@ def tune(
 
     words = problems or []
     asked: list[Problem]
+    options: dict[str, Any] = {"dtype": dtype, "layout": layout, "batch": batch}
+    given = {name: value for name, value in options.items() if value is not None}
     if conv:
-        found = questions(words, {})
+        if batch is not None:
+            raise ArgumentError("--batch is for a GEMM; a convolution's batch is its first size")
+        found = questions(words, given)
         if found.errors:
             raise ArgumentError("\n".join(found.errors))
         asked = list(found.problems)
     elif len(words) == 3 and all(word.isdecimal() for word in words):
         m, n, k = map(int, words)
-        asked = [kg.Gemm(m, n, k, dtype, layout, batch=batch)]
+        asked = [kg.Gemm(m, n, k, **{"dtype": "bf16", "layout": "rcr"} | given)]
     elif (words or export) and not any(word.isdecimal() for word in words):
-        asked = [problem for path in words for problem in tuning.read_shapes(path, dtype, layout, batch)]
+        asked = [problem for path in words for problem in tuning.read_shapes(path, **given)]
     else:
         raise ArgumentError("give three sizes M N K, or CSV files of shapes, or only --export")
     if export and export.resolve() == database.resolve():

@@ -53,7 +53,7 @@ def read_rows(
         for cells in reader:
             if _is_header(cells):  # again, where files were joined
                 header = _header(cells, columns, required)
-            elif header and "".join(cells).strip() and not cells[0].startswith("#"):
+            elif header and "".join(cells).strip() and not _is_comment(cells[0]):
                 records.append(record(values(header, cells)))
     except (KGraphError, csv.Error) as error:
         raise FormatError(f"{path}, line {reader.line_num}: {error}") from None
@@ -82,3 +82,8 @@ def _header(cells: list[str], columns: Sequence[str], required: Sequence[Sequenc
     if repeated := [key for key in columns if names.count(key) > 1]:
         raise FormatError(f"the header has the column {repeated[0]} twice")
     return names
+
+
+def _is_comment(cell: str) -> bool:
+    """A spreadsheet's errors, such as #N/A and #DIV/0!, start as comments do."""
+    return cell.startswith("#") and not re.fullmatch(r"#(N/A|[A-Z/0]+[!?])", cell.strip())
