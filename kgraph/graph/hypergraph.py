@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self
 import networkx as nx
 
 from kgraph.errors import GraphError
+from kgraph.graph.collector import collector_paused
 
 Kinds = type | tuple[type, ...]
 
@@ -18,6 +19,7 @@ Kinds = type | tuple[type, ...]
 class Tag(int):
     """An element's number, which knows the graph that it belongs to."""
 
+    __slots__ = ()
     graph: ClassVar[str]
 
     @classmethod
@@ -32,10 +34,12 @@ class Tag(int):
 
 
 class CoordinateTag(Tag):
+    __slots__ = ()
     graph = "coordinate"
 
 
 class ControlTag(Tag):
+    __slots__ = ()
     graph = "control"
 
 
@@ -50,12 +54,24 @@ class Hypergraph:
     edge_type: ClassVar[Any]
 
     def __init__(self) -> None:
-        self._links = nx.DiGraph()
+        self._linked = nx.DiGraph()
+        self._unlinked: list[int] = []
         self._payloads: dict[int, Any] = {}
         self._ends: dict[int, tuple[tuple[int, ...], tuple[int, ...]]] = {}
         self._by_type: defaultdict[type, set[int]] = defaultdict(set)
         self._next_tag = 1  # a tag is never used twice
         self.edits = 0
+
+    @property
+    def _links(self) -> nx.DiGraph:
+        """Brought up to date when it is asked for, so that adding is cheap."""
+        if self._unlinked:
+            with collector_paused():
+                self._linked.add_nodes_from(self._unlinked)
+                for edge in filter(self._ends.__contains__, self._unlinked):
+                    self._link(edge)
+            self._unlinked = []
+        return self._linked
 
     def __len__(self) -> int:
         return len(self._payloads)
@@ -110,16 +126,16 @@ class Hypergraph:
         tag = self.tag_type(self._next_tag)
         self._next_tag += 1
         self._store(tag, payload)
-        self._links.add_node(tag)
+        self._unlinked.append(tag)
         if ends:
-            self._link(tag, ends)
+            self._ends[tag] = ends
         return tag
 
     def _restore(self, tag: int, payload: Any) -> None:
         """Add an element under a tag above all others. An edge has no ends until it is relinked."""
         self._next_tag = tag + 1
         self._store(self.tag_type(tag), payload)
-        self._links.add_node(self.tag_type(tag))
+        self._unlinked.append(self.tag_type(tag))
         if isinstance(payload, self.edge_type):
             self._ends[self.tag_type(tag)] = (), ()
 
@@ -130,7 +146,8 @@ class Hypergraph:
         ends = self._checked_ends(self[edge], inputs, outputs)
         self.edits += 1
         self._links.remove_node(edge)
-        self._link(self.checked(edge), ends)
+        self._ends[edge] = ends
+        self._link(self.checked(edge))
 
     def remove(self, tag: int) -> None:
         """Delete an element. A node takes its edges with it, so that none is left with a missing end."""
@@ -148,9 +165,9 @@ class Hypergraph:
         edge.check_arity(len(inputs), len(outputs))
         return inputs, outputs
 
-    def _link(self, edge: int, ends: tuple[tuple[int, ...], tuple[int, ...]]) -> None:
-        self._ends[edge] = ends
-        self._links.add_edges_from([(node, edge) for node in ends[0]] + [(edge, node) for node in ends[1]])
+    def _link(self, edge: int) -> None:
+        inputs, outputs = self._ends[edge]
+        self._linked.add_edges_from([(node, edge) for node in inputs] + [(edge, node) for node in outputs])
 
     def _ends_of(self, edge: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         if not self.is_edge(edge):
@@ -215,6 +232,7 @@ class Hypergraph:
 
     def copy(self) -> Self:
         twin = copy.copy(self)
-        twin._links, twin._payloads, twin._ends = self._links.copy(), dict(self._payloads), dict(self._ends)
+        twin._payloads, twin._ends = dict(self._payloads), dict(self._ends)
+        twin._linked, twin._unlinked = self._links.copy(), []
         twin._by_type = defaultdict(set, {exact: set(tags) for exact, tags in self._by_type.items()})
         return twin

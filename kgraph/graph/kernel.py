@@ -10,6 +10,7 @@ import networkx as nx
 
 from kgraph.errors import GraphError
 from kgraph.graph import dims, edges, ops
+from kgraph.graph.collector import collector_paused
 from kgraph.graph.control import ControlGraph
 from kgraph.graph.coordinates import CoordinateGraph
 from kgraph.graph.mapper import Mapper
@@ -25,6 +26,7 @@ class KernelGraph:
         self.control = ControlGraph()
         self.mapper = Mapper(self.control, self.coordinates)
 
+    @collector_paused()
     def copy(self) -> KernelGraph:
         """An independent graph with the same tags."""
         twin = KernelGraph()

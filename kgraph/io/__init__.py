@@ -7,6 +7,7 @@ from os import PathLike
 from typing import Any, NamedTuple
 
 from kgraph.errors import ArgumentError, FormatError
+from kgraph.graph.collector import collector_paused
 from kgraph.graph.kernel import KernelGraph
 from kgraph.io.document import expect, read_json, within, write_json
 from kgraph.io.graphs import decode_graph, encode_graph
@@ -39,6 +40,7 @@ _FORMATS = {
 }
 
 
+@collector_paused()
 def save(thing: Any, path: str | PathLike[str]) -> None:
     """Write a graph, a pipeline, a plan, a selection library or a ranker. If that fails, an older file stays whole."""
     name = next((name for name, known in _FORMATS.items() if isinstance(thing, known.kind)), None)
@@ -50,6 +52,7 @@ def save(thing: Any, path: str | PathLike[str]) -> None:
     write_json(path, {"format": name, "version": _FORMATS[name].version, **body})
 
 
+@collector_paused()
 def load(path: str | PathLike[str], *, passes: Iterable[Callable[..., KernelGraph]] = ()) -> Any:
     """Read what `save` wrote. `passes` are your own passes, if a saved pipeline has any."""
     document = read_json(path)
