@@ -1,5 +1,6 @@
 import itertools
 import math
+import weakref
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from programs import assert_close, wide
 
 import kgraph as kg
 from kgraph.graph import ops
+from kgraph.graph.collector import collector_paused
 
 ACTIVATIONS = {
     None: lambda x: x,
@@ -185,3 +187,10 @@ def test_bad_problems(fields):
 def test_a_plan_refuses_other_sizes_than_its_own(random):
     with pytest.raises(kg.KGraphError, match="axis 0 of a has length 9, but must be M = 8"):
         kg.plan(kg.Gemm(8, 8, 8, "f32"))(random(9, 8), random(8, 8))
+
+
+def test_a_first_call_keeps_no_array_alive():
+    a = np.ones((8, 8), np.float32)
+    with collector_paused():
+        result = weakref.ref(kg.matmul(a, a, tile=(8, 24, 8)))
+        assert result() is None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -129,8 +129,7 @@ def when(condition: Any) -> Iterator[None]:
 
 def _caller() -> FrameType | None:
     """The frame of the tile program that called the function that calls this."""
-    frame = inspect.currentframe()
-    return frame and frame.f_back and frame.f_back.f_back
+    return sys._getframe(2)
 
 
 def _local_values(frame: FrameType | None) -> dict[str, Value]:

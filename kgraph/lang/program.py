@@ -99,8 +99,8 @@ def kernel(**declarations: Declaration) -> Callable[[Callable[..., None]], Kerne
                 p.name: Tensor(p) if p.is_tensor else formula(symbol(p.name, p.dtype.kind)) for p in parameters
             }
             function(**arguments)
-            for frame in trace.frames:
-                name_after_variables(frame)
+            while trace.frames:  # a frame that stayed would keep its callers' arrays alive
+                name_after_variables(trace.frames.pop(0))
             trace.close(trace.graph.root)
         fuse_assignments(trace.graph)
         tidy(trace.graph)
