@@ -13,6 +13,7 @@ from pathlib import Path
 
 from kgraph.errors import ArgumentError, FormatError, KGraphError, LimitError
 from kgraph.files import read_cached, write_cached
+from kgraph.graph.collector import collector_paused
 from kgraph.planning.selection.libraries import Master
 from kgraph.planning.selection.tensile import bounded_yaml
 from kgraph.planning.selection.tensile.logic import Logic, UnsupportedLogic, digest
@@ -29,6 +30,7 @@ _COMPILED = (
 )
 
 
+@collector_paused()
 def load_tensile(*paths: Source | Iterable[Source], cache: bool = True, skip_unsupported: bool = False) -> Master:
     """One library of rocBLAS's or hipBLASLt's logic files, gzipped or not. Folders are searched to any depth.
 
