@@ -63,7 +63,7 @@ def test_an_id_rebuilds_the_plan_and_its_workspace_was_foreseen(sizes):
     problem = kg.Gemm(*sizes, "bf16", "rcr")
     plan, space = kg.plan(problem), candidates(problem)
     again = kg.plan(problem, id=plan.id)
-    assert plan.id in plan.explain()
+    assert plan.id in plan.explain() and plan.id in str(plan)
     assert (again.id, launches(again)) == (plan.id, launches(plan))
     assert again.workspace.total_bytes == plan.workspace.total_bytes <= space.columns["workspace_bytes"][0]
 

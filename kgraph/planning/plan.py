@@ -70,7 +70,8 @@ class Plan:
         return [launch.stage for launch in self._launches() if not launch.implicit]
 
     def __repr__(self) -> str:
-        return f"<Plan: {', '.join(stage.name for stage in self.stages) or 'empty'}>"
+        stages = ", ".join(stage.name for stage in self.stages) or "empty"
+        return f"<Plan {self.id}: {stages}>" if self.id else f"<Plan: {stages}>"
 
     def explain(self) -> str:
         """What was chosen and why; and for each stage, the passes that applied and why the others did not."""
