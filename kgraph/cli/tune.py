@@ -47,7 +47,7 @@ def tune(
         asked = list(found.problems)
     elif len(words) == 3 and all(word.isdecimal() for word in words):
         m, n, k = map(int, words)
-        asked = [kg.Gemm(m, n, k, **{"dtype": "bf16", "layout": "rcr"} | given)]
+        asked = [kg.Gemm(m, n, k, dtype or "bf16", layout or "rcr", batch=given.get("batch", 1))]
     elif (words or export) and not any(word.isdecimal() for word in words):
         asked = [problem for path in words for problem in tuning.read_shapes(path, **given)]
     else:
