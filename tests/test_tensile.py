@@ -206,7 +206,7 @@ BAD_FILES = {
     "line 2, column 4: not valid YAML": "- a\n- [}",
     "line 1, column 3: the tag .*python/object": "- !!python/object/apply:print [1]",
     "line 2, column 1: a second YAML document": "a\n---\nb",
-    "line 1, column 33: nested deeper": "[" * 10**5,
+    "line 1, column 33: nested deeper": "[" * 500,
     "line 32, column 9: nested deeper": ALIAS_CHAIN,
     "aliases expand": ALIAS_BOMB,
     r"\*a has no finished anchor": "&a [*a]",
