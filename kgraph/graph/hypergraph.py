@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import numbers
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
 import networkx as nx
@@ -14,6 +14,7 @@ from kgraph.errors import GraphError
 from kgraph.graph.collector import collector_paused
 
 Kinds = type | tuple[type, ...]
+_BARE_EDGES: dict[type, Any] = {}  # the edges of a kind that has no fields are all alike, and share one payload
 
 
 class Tag(int):
@@ -47,6 +48,7 @@ class Hypergraph:
     """Nodes and edges are both tagged elements. An edge has ordered lists of input and output nodes.
 
     Payloads are immutable, so copies share them. The networkx graph is bipartite: node, edge, node.
+    The tables hold plain ints, which the cycle collector skips; it would walk every Tag, again and again.
     """
 
     tag_type: ClassVar[type[Tag]]
@@ -67,17 +69,20 @@ class Hypergraph:
         """Brought up to date when it is asked for, so that adding is cheap."""
         if self._unlinked:
             with collector_paused():
-                self._linked.add_nodes_from(self._unlinked)
+                self._linked.add_nodes_from(self._tags(self._unlinked))
                 for edge in filter(self._ends.__contains__, self._unlinked):
                     self._link(edge)
             self._unlinked = []
         return self._linked
 
+    def _tags(self, numbers: Iterable[int]) -> list[int]:
+        return list(map(self.tag_type, numbers))
+
     def __len__(self) -> int:
         return len(self._payloads)
 
     def __iter__(self) -> Iterator[int]:
-        return iter(list(self._payloads))
+        return iter(self._tags(self._payloads))
 
     def __contains__(self, tag: int) -> bool:
         return self.tag_type.of(tag) in self._payloads
@@ -93,10 +98,11 @@ class Hypergraph:
         if self.is_edge(tag):
             payload.check_arity(*map(len, self._ends[tag]))
         self._by_type[type(self[tag])].remove(tag)
-        self._store(self.checked(tag), payload)
+        self._store(int(tag), payload)
 
     def _store(self, tag: int, payload: Any) -> None:
-        self._payloads[tag] = payload
+        is_bare = isinstance(payload, self.edge_type) and not vars(payload)
+        self._payloads[tag] = _BARE_EDGES.setdefault(type(payload), payload) if is_bare else payload
         self._by_type[type(payload)].add(tag)
         self.edits += 1
 
@@ -123,21 +129,21 @@ class Hypergraph:
         if not is_edge and (inputs or outputs):
             raise GraphError(f"{type(payload).__name__} is a node; only edges have inputs and outputs")
         ends = self._checked_ends(payload, inputs, outputs) if is_edge else None
-        tag = self.tag_type(self._next_tag)
+        tag = self._next_tag
         self._next_tag += 1
         self._store(tag, payload)
         self._unlinked.append(tag)
         if ends:
             self._ends[tag] = ends
-        return tag
+        return self.tag_type(tag)
 
     def _restore(self, tag: int, payload: Any) -> None:
         """Add an element under a tag above all others. An edge has no ends until it is relinked."""
         self._next_tag = tag + 1
-        self._store(self.tag_type(tag), payload)
-        self._unlinked.append(self.tag_type(tag))
+        self._store(tag, payload)
+        self._unlinked.append(tag)
         if isinstance(payload, self.edge_type):
-            self._ends[self.tag_type(tag)] = (), ()
+            self._ends[tag] = (), ()
 
     def relink(self, edge: int, inputs: Sequence[int] | None = None, outputs: Sequence[int] | None = None) -> None:
         """Give an edge new inputs, new outputs, or both."""
@@ -147,7 +153,7 @@ class Hypergraph:
         self.edits += 1
         self._links.remove_node(edge)
         self._ends[edge] = ends
-        self._link(self.checked(edge))
+        self._link(edge)
 
     def remove(self, tag: int) -> None:
         """Delete an element. A node takes its edges with it, so that none is left with a missing end."""
@@ -161,12 +167,12 @@ class Hypergraph:
     def _checked_ends(self, edge: Any, *ends: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
         if any(isinstance(end, int) for end in ends):
             raise GraphError("an edge's inputs and outputs are lists of tags, such as [x]")
-        inputs, outputs = (tuple(map(self.checked_node, end)) for end in ends)
+        inputs, outputs = (tuple(int(self.checked_node(node)) for node in end) for end in ends)
         edge.check_arity(len(inputs), len(outputs))
         return inputs, outputs
 
     def _link(self, edge: int) -> None:
-        inputs, outputs = self._ends[edge]
+        edge, (inputs, outputs) = self.tag_type(edge), map(self._tags, self._ends[edge])
         self._linked.add_edges_from([(node, edge) for node in inputs] + [(edge, node) for node in outputs])
 
     def _ends_of(self, edge: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -175,14 +181,15 @@ class Hypergraph:
         return self._ends[edge]
 
     def inputs(self, edge: int) -> list[int]:
-        return list(self._ends_of(edge)[0])
+        return self._tags(self._ends_of(edge)[0])
 
     def outputs(self, edge: int) -> list[int]:
-        return list(self._ends_of(edge)[1])
+        return self._tags(self._ends_of(edge)[1])
 
     def find(self, kind: Kinds) -> list[int]:
         """The elements of a kind, in tag order."""
-        return sorted(tag for exact, tags in self._by_type.items() if issubclass(exact, kind) for tag in tags)
+        kinds = (tags for exact, tags in self._by_type.items() if issubclass(exact, kind))
+        return self._tags(sorted(tag for tags in kinds for tag in tags))
 
     def nodes(self) -> list[int]:
         return self.find(self.node_type)
