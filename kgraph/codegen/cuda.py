@@ -19,15 +19,11 @@ _BUILT_IN = ("min", "max", "fmaf", "memcpy", "shared_memory", *FLOAT_CALLS.value
 
 
 class CudaKernel(Walk):
-    """`code` is the whole translation unit, and `entry` the name of its kernel."""
-
-    def __init__(self, graph: KernelGraph) -> None:
-        if graph.kernel.level is not ops.Level.THREAD:
-            raise GraphError("only a thread-level graph can be printed; kg.emit lowers a tile-level one first")
+    def __init__(self, graph: KernelGraph, name: str) -> None:
         super().__init__(graph, (*cuda_helpers.NAMES, *_BUILT_IN))
         self._generated: dict[str, str] = {}  # wrappers whose text depends on an instruction's shape
         self._team = (0, graph.kernel.threads)  # the hardware barrier in use, and its thread count
-        self.entry = self.source.identifier(f"{graph.kernel.name.removesuffix('_kernel')}_kernel")
+        self.entry = self.source.identifier(f"{name.removesuffix('_kernel')}_kernel")
         bounds = f"__launch_bounds__({graph.kernel.threads}, {graph.kernel.resident})"
         head = f'extern "C" __global__ void {bounds} {self.entry}('
         with self.source.block(head, *self._signature(), ")"):
@@ -36,8 +32,8 @@ class CudaKernel(Walk):
                 self.source.line("follow_earlier_kernel();")
             self.declare(graph.root)
             self.section(graph.root)
-        body = "\n".join([*self._generated.values(), *self.source.blocks[0].lines])
-        self.code = f"// Emitted by kgraph for {target_of(graph).name}.\n\n{cuda_helpers.needed_by(body)}\n{body}\n"
+        body = "\n".join([*self._generated.values(), *(line.text for line in self.source.blocks[0].lines)])
+        self.definitions = "\n".join([cuda_helpers.needed_by(body), *self._generated.values()])
 
     def _signature(self) -> list[str]:
         tensor_maps, parameters, sizes = kernel_arguments(self.graph)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kgraph.codegen.source import Source
+from kgraph.codegen.source import Line, Source
 from kgraph.dtypes import DType
 from kgraph.errors import GraphError
 from kgraph.graph.expr import Expr
@@ -109,7 +109,7 @@ class Printer:
         if node not in block.names:
             text = self._show(value)
             block.names[node] = source.identifier(self._graph.coordinates[node.data].name or "index")
-            block.lines.append(f"const int {block.names[node]} = {text};")
+            block.lines.append(Line(f"const int {block.names[node]} = {text};", None))
         return block.names[node]
 
     def _sum(self, node: Expr) -> str:

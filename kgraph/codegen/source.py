@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 _KEYWORDS = """
 alignas alignof and and_eq asm auto bitand bitor bool break case catch char class compl concept const consteval
@@ -18,15 +18,21 @@ volatile wchar_t while xor xor_eq NULL assert linux unix threadIdx blockIdx bloc
 """
 
 
+class Line(NamedTuple):
+    text: str
+    op: int | None  # the operation that it was printed for
+
+
 @dataclass
 class Block:
-    lines: list[str] = field(default_factory=list)
+    lines: list[Line] = field(default_factory=list)
     names: dict[Any, str] = field(default_factory=dict)  # what is bound here, by leaf identity or expression
 
 
 class Source:
     def __init__(self, reserved: Iterable[str]) -> None:
         self.blocks = [Block()]
+        self.op: int | None = None
         self._taken = {*_KEYWORDS.split(), *reserved}
 
     def identifier(self, wish: str) -> str:
@@ -52,7 +58,7 @@ class Source:
         return None if depth is None else self.blocks[depth].names[key]
 
     def line(self, text: str) -> None:
-        self.blocks[-1].lines.append(text)
+        self.blocks[-1].lines.append(Line(text, self.op))
 
     @contextmanager
     def block(self, *header: str, names: dict[Any, str] | None = None) -> Iterator[None]:
@@ -60,4 +66,7 @@ class Source:
         self.blocks.append(Block(names=names or {}))
         yield
         body = self.blocks.pop().lines
-        self.blocks[-1].lines += [*header[:-1], f"{header[-1]} {{".lstrip(), *(f"  {line}" for line in body), "}"]
+        for text in (*header[:-1], f"{header[-1]} {{".lstrip()):
+            self.line(text)
+        self.blocks[-1].lines += [Line(f"  {text}", op) for text, op in body]
+        self.line("}")

@@ -61,9 +61,12 @@ class Walk:
         return isinstance(self.graph.coordinates[tag], dims.MacroTile) and self.dtype(tag).bits == 16
 
     def section(self, parent: int, kind: type[edges.ControlEdge] = edges.Body) -> None:
+        outer = self.source.op
         for op in self.graph.control.section(parent, kind):
+            self.source.op = op
             self.declare(op)
             self.operation(op)
+        self.source.op = outer
 
     def operation(self, op: int) -> None:
         match payload := self.graph.control[op]:

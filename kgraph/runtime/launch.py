@@ -12,7 +12,7 @@ from typing import Any
 from kgraph.analysis.binding import value_of
 from kgraph.analysis.shared import check_shared_limit, shared_memory
 from kgraph.codegen.arguments import kernel_arguments
-from kgraph.codegen.cuda import CudaKernel
+from kgraph.codegen.printing import print_kernel
 from kgraph.errors import ArgumentError, LimitError
 from kgraph.graph.expr import INT32_MAX
 from kgraph.graph.indexing import Indexer
@@ -33,7 +33,7 @@ class Executable:
         self.graph, self.edits, self.target = graph.copy(), graph.edits, target_of(graph)
         if (graph.kernel.threads or 0) > self.target.max_threads:
             raise LimitError(f"a workgroup on {self.target.name} has {self.target.max_threads} threads at most")
-        printed = CudaKernel(graph)
+        printed = print_kernel(graph)
         self.source, self._entry = printed.code, printed.entry
         self.arguments, self.shared_bytes = kernel_arguments(graph), shared_memory(graph).total
         indexer = Indexer(self.graph)

@@ -23,6 +23,7 @@ _WGMMA = [
 SM_90 = Target(
     name="sm_90",
     architecture="sm_90a",
+    language="cuda",
     wave_size=32,
     max_threads=1024,
     multiprocessors=132,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
 from kgraph.dtypes import DType
 from kgraph.errors import GraphError
@@ -70,6 +71,7 @@ class Rates:
 class Target:
     name: str
     architecture: str  # the compiler's name for it
+    language: Literal["cuda", "hip"]
     wave_size: int
     max_threads: int
     multiprocessors: int
