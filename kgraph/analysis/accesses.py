@@ -20,6 +20,7 @@ from kgraph.graph.indexing import ELEMENT, LANE, WAVE, Address, Indexer
 from kgraph.graph.kernel import KernelGraph
 from kgraph.graph.layouts import TileLayout
 from kgraph.targets import target_of
+from kgraph.targets.records import Banks
 
 _MOST_ADDRESSES = 1 << 20  # for one operation; past that, its runs are sampled
 _WORD = 4
@@ -70,7 +71,8 @@ def accesses(indexer: Indexer, scopes: Scopes, sizes: Mapping[str, Any]) -> Iter
     graph = indexer.graph
     for op in graph.control.walk(graph.root):
         if isinstance(graph.control[op], ops.Transfer):
-            yield _by_threads(indexer, scopes, sizes, op)
+            memories = [kind for kind in (dims.User, dims.LDS) if graph.mapper.get(op, kind)]
+            yield from (_by_threads(indexer, scopes, sizes, op, kind) for kind in memories)
         elif isinstance(graph.control[op], ops.BulkCopy):
             yield _by_engine(indexer, scopes, sizes, op)
         elif isinstance(graph.control[op], ops.Multiply):
@@ -90,12 +92,12 @@ def _totals(weights: np.ndarray, requests: Any, actual: Any, ideal: Any) -> tupl
     return round(weights @ requests), round(weights @ actual), round(weights @ ideal)
 
 
-def _by_threads(indexer: Indexer, scopes: Scopes, sizes: Mapping[str, Any], op: int) -> Access:
+def _by_threads(indexer: Indexer, scopes: Scopes, sizes: Mapping[str, Any], op: int, kind: type) -> Access:
     graph, scope, target = indexer.graph, scopes.of[op], target_of(indexer.graph)
     payload = graph.control[op]
-    memory, is_store = graph.mapper.need(op, payload.memory), isinstance(payload, ops.Store)
-    item = (graph.parameter_of(memory) if payload.memory is dims.User else graph.coordinates[memory]).dtype.bytes
-    (offset, valid), count = _thread_address(indexer, op, scope)
+    memory, is_store = graph.mapper.need(op, kind), kind in payload.writes
+    item = (graph.parameter_of(memory) if kind is dims.User else graph.coordinates[memory]).dtype.bytes
+    (offset, valid), count = _thread_address(indexer, op, scope, kind)
     valid &= scope.lanes
     threads = np.arange(scope.threads + -scope.threads % target.wave_size)
     values, weights = _sampled(scopes, sizes, op, [offset, valid], count * len(threads))
@@ -105,21 +107,24 @@ def _by_threads(indexer: Indexer, scopes: Scopes, sizes: Mapping[str, Any], op: 
         starts = np.where(evaluate(valid, values) & (threads < scope.threads), evaluate(offset, values) * item, _IDLE)
     starts = np.broadcast_to(starts, (len(weights), count, len(threads))).reshape(-1, target.wave_size)
     width = payload.width * item
-    if payload.memory is dims.User:
+    if kind is dims.User:
         actual = _distinct(starts // target.sector_bytes).sum(1)
         ideal = -(-_distinct(starts).sum(1) * width // target.sector_bytes)
     else:
-        actual, ideal = _bank_passes(starts, width, target.banks, can_pair=not is_store)
+        actual, ideal = _bank_passes(starts, width, target.banks, is_load=not (is_store or payload.as_matrices))
     weights = np.repeat(weights, count * len(threads) // target.wave_size)
     totals = _totals(weights, (starts != _IDLE).any(1), actual, ideal)
     loaded = any(graph.coordinates[tag].size is None for tag in offset.refs)
-    level = "global" if payload.memory is dims.User else "shared"
+    level = "global" if kind is dims.User else "shared"
     return Access(op, graph.coordinates[memory].name, level, is_store, width, *totals, gathers=loaded)
 
 
-def _thread_address(indexer: Indexer, op: int, scope: Scope) -> tuple[Address, int]:
+def _thread_address(indexer: Indexer, op: int, scope: Scope, kind: type) -> tuple[Address, int]:
     """In terms of the thread and its first register; and how many requests a wavefront makes."""
-    payload, address = indexer.graph.control[op], indexer.transfer_address(op).substitute(scope.values)
+    payload = indexer.graph.control[op]
+    address = (indexer.transfer_address if kind is payload.memory else indexer.buffer_address)(op).substitute(
+        scope.values
+    )
     if payload.registers is dims.VGPR:
         return address, 1
     layout = TileLayout(indexer, indexer.graph.mapper.need(op, dims.MacroTile))
@@ -132,26 +137,28 @@ def _distinct(values: np.ndarray) -> np.ndarray:
     return np.diff(ordered, axis=-1, prepend=_IDLE) != 0
 
 
-def _bank_passes(starts: np.ndarray, width: int, banks: int, can_pair: bool) -> tuple[np.ndarray, np.ndarray]:
+def _bank_passes(starts: np.ndarray, width: int, banks: Banks, is_load: bool) -> tuple[np.ndarray, np.ndarray]:
     """A pass serves as many lanes as the banks could: twice as many, for a load whose lanes agree in pairs."""
     lanes, words = starts.shape[1], max(1, width // _WORD)
+    if is_load and width == CHUNK and banks.wide_load_order:
+        starts = starts.reshape(-1, 8, 4)[:, banks.wide_load_order].reshape(starts.shape)
 
     def passes(group: int) -> tuple[np.ndarray, np.ndarray]:
         first = np.sort(starts.reshape(-1, group) // (words * _WORD), axis=1)  # aligned, so its first bank says all
-        fresh, places = _distinct(first), banks // words
+        fresh, places = _distinct(first), banks.count // words
         rows = np.arange(len(first))[:, None] * places
         load = np.bincount((rows + first % places)[fresh], minlength=len(first) * places).reshape(-1, places)
         worst, best = load.max(1), -(-fresh.sum(1) // places)
         return worst.reshape(len(starts), lanes // group).sum(1), best.reshape(len(starts), lanes // group).sum(1)
 
-    alone = passes(min(lanes, banks // words))
-    if words == 1 or not can_pair:
+    alone = passes(min(lanes, banks.count // words))
+    if words == 1 or not (is_load and banks.pairs_lanes):
         return alone
     partners = (starts[:, np.arange(lanes) ^ distance] for distance in (1, 2))
     paired = np.any(
         [np.all((starts == other) | (starts == _IDLE) | (other == _IDLE), axis=1) for other in partners], axis=0
     )
-    together = passes(min(lanes, 2 * banks // words))
+    together = passes(min(lanes, 2 * banks.count // words))
     return np.where(paired, together[0], alone[0]), np.where(paired, together[1], alone[1])
 
 
@@ -191,6 +198,6 @@ def _by_matrix_unit(graph: KernelGraph, scope: Scope, sizes: Mapping[str, Any], 
         if isinstance(descriptor := getattr(payload, role), MatrixDescriptor):
             table = descriptor.addresses(0, unit.dtype.bytes, *np.ogrid[:outer, : unit.k])
             lines = (table if descriptor.transposed else table.T)[:: CHUNK // unit.dtype.bytes]
-            actual, ideal = _bank_passes(lines.reshape(-1, 8), CHUNK, target.banks, can_pair=False)
+            actual, ideal = _bank_passes(lines.reshape(-1, 8), CHUNK, target.banks, is_load=False)
             totals = _totals(runs, [1], [actual.sum()], [ideal.sum()])
             yield Access(op, graph.coordinates[graph.mapper.need(op, role)].name, "shared", False, 0, *totals)

@@ -82,7 +82,8 @@ def _amounts(indexer: Indexer, op: int, scope: Scope) -> Iterator[tuple[str, int
         case ops.Reduce() if graph.coordinates[mapper.need(op, "source")].dtype.kind == "float":
             yield "vector", elements(mapper.need(op, "source"))
         case ops.TensorContraction():
-            yield "vector", 2 * elements(mapper.need(op, "dest")) * graph.shape(mapper.need(op, "lhs"))[1]
+            flops = 2 * elements(mapper.need(op, "dest")) * graph.shape(mapper.need(op, "lhs"))[1]
+            yield "matrix" if payload.instruction else "vector", flops
         case ops.Multiply():
             unit = target_of(graph).instruction(payload.instruction)
             groups, rows = scope.threads // unit.threads, unit.n + unit.m * isinstance(payload.lhs, MatrixDescriptor)
@@ -94,7 +95,7 @@ def _amounts(indexer: Indexer, op: int, scope: Scope) -> Iterator[tuple[str, int
             parameter, box = graph.parameter_of(mapper.need(op, dims.User)), getattr(payload, "tensor_map", None)
             moved = (math.prod(box.box) if box else _moved(indexer, op, scope)) * parameter.dtype.bytes
             yield f"{'store' if dims.User in payload.writes else 'load'} {parameter.name}", moved
-            yield "shared", moved * bool(box)
+            yield "shared", moved * (dims.LDS in payload.reads + payload.writes)
 
 
 def _moved(indexer: Indexer, op: int, scope: Scope) -> int:
@@ -104,7 +105,7 @@ def _moved(indexer: Indexer, op: int, scope: Scope) -> int:
         address = indexer.transfer_address(op).offset.substitute(scope.values)
         threads = _active_threads(graph, scope)
         return threads if any(leaf.data == LANE for leaf in address.leaves) else -(-threads // indexer.wave_size)
-    if isinstance(graph.control[op], ops.Store):
+    if not isinstance(graph.control[op], ops.Load):
         return math.prod(graph.shape(held))
     places = np.ravel_multi_index(tuple(TileLayout(indexer, held).table()), graph.shape(held))
     return sum(len(np.unique(wave)) for wave in np.split(places, range(0, len(places), indexer.wave_size)))

@@ -36,8 +36,8 @@ def occupancy(target: Target, threads: int, registers: int, shared_bytes: int) -
 
 def shared_budget(target: Target, resident: int) -> int:
     """The shared memory for one workgroup's buffers, with some set aside for its barriers."""
-    unit = target.multiprocessor
-    return min(target.shared_bytes, unit.shared_bytes // resident - unit.reserved_bytes) - _BARRIER_ROOM
+    unit, barriers = target.multiprocessor, _BARRIER_ROOM * bool(target.copy_engine)
+    return min(target.shared_bytes, unit.shared_bytes // resident - unit.reserved_bytes) - barriers
 
 
 def launch_registers(target: Target, threads: int) -> int:
@@ -47,7 +47,10 @@ def launch_registers(target: Target, threads: int) -> int:
 
 
 def words_of(indexer: Indexer, tile: int) -> int:
-    return -(-TileLayout(indexer, tile).registers * max(indexer.graph.coordinates[tile].dtype.bytes, 2) // 4)
+    dtype = indexer.graph.coordinates[tile].dtype
+    return -(
+        -TileLayout(indexer, tile).registers * (dtype.bytes if dtype.kind == "float" else max(dtype.bytes, 2)) // 4
+    )
 
 
 def estimate_registers(flow: Dataflow, indexer: Indexer) -> int:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from functools import cache
 
+from kgraph.errors import GraphError
 from kgraph.graph import ops
 from kgraph.graph.effects import own_tile
 from kgraph.graph.expr import Expr, symbol
 from kgraph.graph.indexing import Indexer
 from kgraph.graph.layouts import TileLayout
+from kgraph.targets.records import MatrixInstruction
 
 DEPTH = "%depth"
 
@@ -42,3 +44,19 @@ class RegisterMaps:
         lhs, rhs, dest = (self.layout(self._graph.mapper.need(op, role)) for role in ("lhs", "rhs", "dest"))
         (row, column), depth = dest.position, symbol(DEPTH, lo=0, hi=lhs.shape[1] - 1)
         return lhs.register_at((row, depth), dest.everywhere()), rhs.register_at((depth, column), dest.everywhere())
+
+    def blocks(self, op: int, instruction: MatrixInstruction) -> tuple[int, int, int]:
+        """How often a wavefront issues a product's instruction: down the result, across it, and along K.
+
+        An operand's registers go by block and then by step; the result's by block down and then across.
+        """
+        lhs, rhs, dest = (self.layout(self._graph.mapper.need(op, role)) for role in ("lhs", "rhs", "dest"))
+        steps = max(1, lhs.shape[1] // instruction.k)
+        sizes = [steps * instruction.operand(side).registers for side in (0, 1)]
+        rows, columns = lhs.registers // sizes[0], rhs.registers // sizes[1]
+        whole = rows * sizes[0], columns * sizes[1], rows * columns * instruction.accumulator.registers
+        if (lhs.registers, rhs.registers, dest.registers) != whole:
+            raise GraphError(
+                f"the tiles of {self._graph.control.describe(op)} are not whole blocks of {instruction.name}"
+            )
+        return rows, columns, steps

@@ -15,6 +15,7 @@ from kgraph.analysis.dataflow import Dataflow
 from kgraph.analysis.occupancy import Occupancy, estimate_registers, launch_registers, occupancy
 from kgraph.analysis.scopes import Scopes, instances, total_formula
 from kgraph.analysis.shared import shared_memory
+from kgraph.dtypes import DType
 from kgraph.errors import ArgumentError, GraphError
 from kgraph.graph import ops
 from kgraph.graph.expr import as_expr
@@ -37,9 +38,9 @@ class Roofline:
     limited_by: str  # "matrix units", "vector units", "dram" or "shared memory"
 
     @classmethod
-    def of(cls, totals: Costs, rates: Rates) -> Roofline:
+    def of(cls, totals: Costs, rates: Rates, operands: DType = DType.F16) -> Roofline:
         times = {
-            "matrix units": totals.matrix_flops / rates.matrix_flops,
+            "matrix units": totals.matrix_flops / rates.on_matrix_units(operands),
             "vector units": totals.vector_flops / rates.vector_flops,
             "dram": min(totals.bytes["dram"], totals.bytes["l2"]) / rates.dram_bytes,
             "shared memory": totals.bytes["shared"] / rates.shared_bytes,
@@ -124,7 +125,7 @@ def analyze_kernel(graph: KernelGraph, sizes: Sizes) -> Analysis:
         target.name,
         formulas,
         totals,
-        Roofline.of(totals, target.rates) if totals else None,
+        Roofline.of(totals, target.rates, _narrowest_operand(graph)) if totals else None,
         unbound,
         kernel.threads,
         shared,
@@ -132,6 +133,12 @@ def analyze_kernel(graph: KernelGraph, sizes: Sizes) -> Analysis:
         resident,
         tuple(accesses(indexer, scopes, values)),
     )
+
+
+def _narrowest_operand(graph: KernelGraph) -> DType:
+    names = (graph.control[op].instruction for op in graph.control.find((ops.Multiply, ops.TensorContraction)))
+    dtypes = (target_of(graph).instruction(name).dtype for name in names if name)
+    return min(dtypes, key=lambda dtype: dtype.bits, default=DType.F16)
 
 
 def _symbols(graph: KernelGraph, scopes: Scopes) -> dict[str, Any]:

@@ -19,9 +19,9 @@ from kgraph.planning import fmha
 from kgraph.planning.fmha.fields import DATA_TYPES
 from kgraph.planning.fmha.problem import MAX_SPLITS
 from kgraph.planning.fmha.programs import traced
-from kgraph.planning.fmha.sizing import MULTIPROCESSORS
 from kgraph.planning.plan import Plan
 from kgraph.runtime.arrays import describe, library_of
+from kgraph.runtime.driver import chosen_target
 
 _UNCHANGED = Formula.of(lambda score, *place: score, "float")
 _SHORTEST_SPLIT = 256  # keys
@@ -136,7 +136,7 @@ def attend(
         return _empty_results(problem, q, out)
     tile = get("tile")
     call = AttentionCall(
-        _with_splits(problem, get("num_splits")),
+        _with_splits(problem, get("num_splits"), get("target")),
         (get("target"), tuple(tile) if isinstance(tile, list) else tile, get("num_stages")),
         scalars,
     )
@@ -162,7 +162,7 @@ def _seed(q: Any) -> int:
     return int(sys.modules["torch"].randint(2**62, ())) if hasattr(q, "requires_grad") else secrets.randbits(64)
 
 
-def _with_splits(problem: fmha.Problem, splits: int | None) -> fmha.Problem:
+def _with_splits(problem: fmha.Problem, splits: int | None, target: str | None) -> fmha.Problem:
     if splits is not None and not isinstance(splits, int):
         raise ArgumentError(f"num_splits is {splits!r}, but must be an int")
     if splits is None or splits < 1:
@@ -171,15 +171,15 @@ def _with_splits(problem: fmha.Problem, splits: int | None) -> fmha.Problem:
         splits = (
             1
             if problem.has_dropout
-            else _usual_splits(problem.batch * problem.nhead_k, group * problem.eff_q, problem.eff_k)
+            else _usual_splits(problem.batch * problem.nhead_k, group * problem.eff_q, problem.eff_k, target)
         )
     if splits == 1:
         return problem
     return replace(problem, api_family="fwd_splitkv", requested_family=None, num_splits=splits)
 
 
-def _usual_splits(groups: int, rows: int, keys: int) -> int:
+def _usual_splits(groups: int, rows: int, keys: int, target: str | None) -> int:
     """As many as fill the GPU once. Unlike `fmha.num_splits` this heeds the keys, so that splits are whole tiles."""
     workgroups, tiles = groups * tile_count(max(rows, 1), _TILE), tile_count(keys, _TILE)
-    most = min(2 * MULTIPROCESSORS // workgroups, keys // _SHORTEST_SPLIT, MAX_SPLITS)
+    most = min(2 * chosen_target(target).multiprocessors // workgroups, keys // _SHORTEST_SPLIT, MAX_SPLITS)
     return tile_count(tiles, tile_count(tiles, most)) if most > 1 and rows <= _MOST_SPLIT_ROWS else 1

@@ -14,15 +14,18 @@ from kgraph.graph.kernel import KernelGraph
 from kgraph.passes import Pipeline, default_pipeline
 from kgraph.planning import fmha
 from kgraph.planning.conv import Conv
+from kgraph.planning.fmha.programs import variant_of
 from kgraph.planning.gemm import Gemm
 from kgraph.planning.gemm.choice import Wishes
+from kgraph.planning.gemm.config import checked_instruction
 from kgraph.planning.plan import CompiledKernel, Plan
 from kgraph.planning.problems import plan_problem
 from kgraph.planning.stage import Stage
 from kgraph.runtime.arrays import CPU, describe, library_of
+from kgraph.runtime.driver import chosen_target
 from kgraph.sim.findings import CheckError, Finding
 from kgraph.sim.run import MAX_SECONDS, run
-from kgraph.targets import DEFAULT_TARGET, get_target
+from kgraph.targets import TARGETS, get_target
 
 
 def simulate(
@@ -74,23 +77,48 @@ def _checked(graph: Any) -> KernelGraph:
     return graph
 
 
-def pipeline_for(target: str | None, num_stages: int | None = None, pipeline: Pipeline | None = None) -> Pipeline:
+def _target_name(target: str | None, pipeline: Pipeline | None) -> str | None:
+    """The one that was asked for, or else the one that the pipeline names."""
+    named = (step.options.get("target") for step in pipeline or () if step.name == "specialize")
+    return next(named, None) if target is None else target
+
+
+def pipeline_for(
+    target: str | None,
+    num_stages: int | None = None,
+    pipeline: Pipeline | None = None,
+    instruction: Sequence[int] | None = None,
+) -> Pipeline:
     if num_stages is not None and not (isinstance(num_stages, int) and num_stages > 0):
         raise ArgumentError(f"num_stages must be a positive int, not {num_stages!r}")
     chosen = default_pipeline() if pipeline is None else pipeline
-    if target is not None:
-        chosen = chosen.with_options("specialize", target=get_target(target).name)
+    if target is not None or "specialize" in chosen:
+        chosen = chosen.with_options("specialize", target=chosen_target(_target_name(target, chosen)).name)
+    if instruction is not None:
+        chosen = chosen.with_options("select_matrix_instructions", shape=checked_instruction(instruction))
     return chosen if num_stages is None else chosen.with_options("pipeline_copies", stages=num_stages)
 
 
+def _stage(graph: KernelGraph, target: str | None, *choices: Any) -> Stage:
+    stage = Stage(_checked(graph), pipeline_for(target, *choices))
+    kernel = stage.graph.kernel
+    if target is None or kernel.target == target:
+        return stage
+    if kernel.target or kernel.wave_size != get_target(target).wave_size:
+        own = kernel.target or f"wavefronts of {kernel.wave_size} threads"
+        raise ArgumentError(f"{kernel.name} is already lowered for {own}; for {target}, start from its tile program")
+    stage.graph.update_kernel(target=target)  # a thread-level graph that was built by hand
+    return stage
+
+
 def emit(graph: KernelGraph, target: str | None = None) -> str:
-    """A graph's source text. A tile-level graph is first lowered by the default pipeline."""
-    return Stage(_checked(graph), pipeline_for(target)).source()
+    """A graph's source text, in CUDA or HIP. A tile-level graph is first lowered by the default pipeline."""
+    return _stage(graph, target).source()
 
 
 def compile(graph: KernelGraph, target: str | None = None) -> CompiledKernel:
     """A callable kernel, with its `binary`. Compiling needs no GPU."""
-    return CompiledKernel(Stage(_checked(graph), pipeline_for(target)))
+    return CompiledKernel(_stage(graph, target))
 
 
 def analyze(graph: KernelGraph, sizes: Sizes | None = None, target: str | None = None) -> Analysis:
@@ -98,7 +126,7 @@ def analyze(graph: KernelGraph, sizes: Sizes | None = None, target: str | None =
 
     Its formulas need no `sizes`. The totals, the roofline and the counts of accesses need every symbol's value.
     """
-    return analyze_kernel(Stage(_checked(graph), pipeline_for(target)).graph, sizes or {})
+    return analyze_kernel(_stage(graph, target).graph, sizes or {})
 
 
 def plan(
@@ -108,6 +136,7 @@ def plan(
     tile: Sequence[int] | None = None,
     num_stages: int | None = None,
     split_k: int | None = None,
+    instruction: Sequence[int] | None = None,
     id: str | None = None,
     pipeline: Pipeline | None = None,
     library: Any = None,
@@ -115,12 +144,12 @@ def plan(
 ) -> Plan:
     """Choose and lower the kernels for a problem, or lower a graph of your own.
 
-    `tile`, `num_stages`, `split_k` and `pipeline` force choices, and `id` forces them all. Otherwise a selection
-    `library` is consulted first, and then a `ranker`; the default is the analytical model.
+    `tile`, `num_stages`, `split_k`, `instruction` (m, n, k) and `pipeline` force choices, and `id` forces them all.
+    Otherwise a selection `library` is consulted first, and then a `ranker`; the default is the analytical model.
     """
     if isinstance(problem, Gemm | Conv):
-        wishes = Wishes(tile, num_stages, split_k, id, pipeline, library, ranker)
-        planned = plan_problem(problem, target, wishes)
+        wishes = Wishes(tile, num_stages, split_k, id, pipeline, library, ranker, instruction)
+        planned = plan_problem(problem, _target_name(target, pipeline), wishes)
         for stage in planned.stages:
             stage._shared()  # so that a kernel that cannot be lowered is refused now
         return planned
@@ -131,10 +160,10 @@ def plan(
             "split_k, id, library and ranker are for a Gemm or a Conv; attention splits by its num_splits"
         )
     if isinstance(problem, fmha.Problem):
-        return plan_attention(problem, target, tile, num_stages, pipeline)
+        return plan_attention(problem, target, tile, num_stages, pipeline, instruction)
     if tile is not None:
         raise ArgumentError("a graph's tiles are set when it is built; passes.retile changes them")
-    return Plan._of(Stage(problem, pipeline_for(target, num_stages, pipeline)))
+    return Plan._of(_stage(problem, target, num_stages, pipeline, instruction))
 
 
 def plan_attention(
@@ -143,6 +172,7 @@ def plan_attention(
     tile: Sequence[int] | None = None,
     num_stages: int | None = None,
     pipeline: Pipeline | None = None,
+    instruction: Sequence[int] | None = None,
 ) -> Plan:
     problem.check()
     if tile is not None and not (
@@ -151,5 +181,12 @@ def plan_attention(
         and all(isinstance(side, int) and 0 < side <= 256 for side in tile)
     ):
         raise ArgumentError(f"attention's tile is (queries, keys), each from 1 to 256; not {tile!r}")
-    registry = fmha.BuiltinRegistry(tile, lambda schedule: pipeline_for(target, num_stages, pipeline or schedule))
-    return fmha.Dispatcher(registry, get_target(target or DEFAULT_TARGET).multiprocessors).plan(problem)
+    hardware = chosen_target(
+        _target_name(target, pipeline) or (problem.gfx_arch if problem.gfx_arch in TARGETS else None)
+    )
+    hardware.instructions_for(variant_of(problem).operand_dtype, checked_instruction(instruction))
+
+    def adapt(schedule: Pipeline) -> Pipeline:
+        return pipeline_for(hardware.name, num_stages, pipeline or schedule, instruction)
+
+    return fmha.Dispatcher(fmha.BuiltinRegistry(tile, adapt, hardware.name), hardware.multiprocessors).plan(problem)

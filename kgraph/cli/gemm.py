@@ -16,6 +16,7 @@ def gemm(
     tile: Annotated[tuple[int, int, int] | None, Option(help="Force the tile: M N K.")] = None,
     num_stages: Annotated[int | None, Option(help="Force the depth of the copy pipeline.")] = None,
     split_k: Annotated[int | None, Option(help="Force the number of splits of K.")] = None,
+    instruction: Annotated[tuple[int, int, int] | None, Option(help="Force the matrix instruction: M N K.")] = None,
     identifier: Annotated[
         str | None, Option("--id", help="Force the whole kernel, as an earlier plan printed it.")
     ] = None,
@@ -37,7 +38,16 @@ def gemm(
     consulted: dict[str, Any] = {
         name: path and kg.load(path) for name, path in (("library", library), ("ranker", ranker))
     }
-    plan = kg.plan(problem, target, tile=tile, num_stages=num_stages, split_k=split_k, id=identifier, **consulted)
+    plan = kg.plan(
+        problem,
+        target,
+        tile=tile,
+        num_stages=num_stages,
+        split_k=split_k,
+        instruction=instruction,
+        id=identifier,
+        **consulted,
+    )
     (product,) = [stage for stage in plan.stages if stage.name == "gemm"]
     if save:
         kg.save(plan, save)

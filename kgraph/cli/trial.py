@@ -15,7 +15,7 @@ import numpy as np
 import typer
 
 from kgraph.dtypes import as_dtype
-from kgraph.errors import LimitError, ToolError
+from kgraph.errors import LimitError
 from kgraph.planning import fmha
 from kgraph.planning.conv import Conv
 from kgraph.planning.conv.reference import sampled_places, terms
@@ -24,7 +24,7 @@ from kgraph.planning.plan import Plan
 from kgraph.runtime import driver
 from kgraph.runtime.buffers import DeviceArray, median_seconds
 from kgraph.sim.run import check_affordable
-from kgraph.targets import DEFAULT_TARGET
+from kgraph.targets import target_of
 
 _CHECKED_ROWS, _CHECKED_ELEMENTS = 256, 32
 
@@ -50,13 +50,10 @@ class Trial:
 
 
 def _gpu_for(plan: Plan, elements: int, dtype: np.dtype[Any]) -> driver.Device | None:
-    """The GPU, if there is one of the plan's target. Refuses a run that fits neither it nor the simulator."""
+    """The GPU, if there is one that runs the plan's target. Refuses a run that fits neither it nor the simulator."""
+    gpu = driver.gpu_present()
     try:
-        gpu = driver.device(0)
-    except ToolError:
-        gpu = None
-    try:
-        if gpu is None or gpu.target != DEFAULT_TARGET:
+        if gpu is None or not gpu.runs(target_of(plan.stages[0].graph)):
             for stage in plan.stages:
                 check_affordable(stage.graph, plan._interface.sizes)
             return None

@@ -1,22 +1,19 @@
-"""The named wrappers around inline PTX. A kernel's source holds only those that it calls."""
+"""The named wrappers around inline PTX."""
 
 from __future__ import annotations
 
-import re
 import textwrap
 from typing import Literal
 
+from kgraph.codegen.helpers import COMMON
 from kgraph.targets.records import MatrixInstruction
 
-# Each definition comes after those that it uses.
-_DEFINITIONS = {
+_FORMATS = {"f8": "e4m3", "bf8": "e5m2"}
+CALLS = {name: f"{name}f" for name in ("sqrt", "rsqrt", "tanh", "erf", "sin", "cos", "log", "log2", "fma")}
+CALLS |= {name: f"f{name}f" for name in ("min", "max", "abs")} | {f"int_{name}": name for name in ("min", "max", "abs")}
+DEFINITIONS = COMMON | {
     "DEVICE": "#define DEVICE __device__ __forceinline__",
-    "u32": "typedef unsigned int u32;",
-    "u64": "typedef unsigned long long u64;",
-    "i64": "typedef long long i64;",
-    "f16": "struct f16 { unsigned short bits; };",
-    "bf16": "struct bf16 { unsigned short bits; };",
-    "u8": "typedef unsigned char u8;",
+    "from_bits": "DEVICE float from_bits(u32 bits) { return __uint_as_float(bits); }",
     "MBarrier": "struct MBarrier { u64 state; };",
     "TensorMap": "struct __align__(64) TensorMap { u64 fields[16]; };",
     "widen": """
@@ -30,53 +27,12 @@ template <> DEVICE u32 pack<f16>(float low, float high) {
 template <> DEVICE u32 pack<bf16>(float low, float high) {
   u32 pair; asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low)); return pair;
 }""",
-    "narrow": "template <class T> DEVICE T narrow(float x) { return T{(unsigned short)pack<T>(x, 0.0f)}; }",
-    "philox_byte": """
-// One of the 16 bytes of a Philox4x32-10 block.
-DEVICE int philox_byte(u32 k0, u32 k1, u32 c0, u32 c1, u32 c2, u32 c3, u32 byte) {
-  #pragma unroll
-  for (int round = 0; round < 10; ++round, k0 += 0x9E3779B9, k1 += 0xBB67AE85) {
-    const u64 first = (u64)c0 * 0xD2511F53, second = (u64)c2 * 0xCD9E8D57;
-    c0 = (u32)(second >> 32) ^ c1 ^ k0, c1 = (u32)second, c2 = (u32)(first >> 32) ^ c3 ^ k1, c3 = (u32)first;
-  }
-  return (byte & 8 ? (byte & 4 ? c3 : c2) : (byte & 4 ? c1 : c0)) >> byte % 4 * 8 & 255;
-}""",
-    "Packed": """
-// 16-bit elements, two to a register. They are set in order, so that each pair takes one conversion.
-template <class T, int N> struct Packed {
-  u32 word[(N + 1) / 2];
-  float low;
-  DEVICE float operator[](int e) const { return widen(T{(unsigned short)(word[e / 2] >> e % 2 * 16)}); }
-  DEVICE void set(int e, float x) {
-    if (e % 2 == 0) low = x;
-    if (e % 2 == 1 || e == N - 1) word[e / 2] = pack<T>(low, x);
-  }
-};""",
-    "floor_mod": """
-template <class T> DEVICE T floor_mod(T a, T b) { T r = a % b; return r && (r ^ b) < 0 ? r + b : r; }""",
-    "floor_div": "template <class T> DEVICE T floor_div(T a, T b) { return (a - floor_mod(a, b)) / b; }",
     "divide": """
 DEVICE float divide(float a, float b) {
   float y; asm("div.full.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y;
 }""",
     "fast_exp2": """
 DEVICE float fast_exp2(float x) { float y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }""",
-    "fast_exp": "DEVICE float fast_exp(float x) { return fast_exp2(x * 1.44269504f); }",
-    "Words": "template <class R, int N> struct __align__(4 * N) Words { R at[N]; };",
-    "load_words": """
-template <int N, class R, class F = int>
-DEVICE void load_words(R* to, const void* from, bool valid = true, F fill = 0) {
-  Words<R, N> words;
-  for (int w = 0; w < N; ++w) words.at[w] = fill;
-  if (valid) words = *(const Words<R, N>*)from;
-  for (int w = 0; w < N; ++w) to[w] = words.at[w];
-}""",
-    "store_words": """
-template <int N, class R> DEVICE void store_words(void* to, const R* from) {
-  Words<R, N> words;
-  for (int w = 0; w < N; ++w) words.at[w] = from[w];
-  *(Words<R, N>*)to = words;
-}""",
     "store_to_tensor": """
 // Left to itself, the compiler splits a masked store of several words into one store for each.
 template <int N, class R> DEVICE void store_to_tensor(void* to, const R* from) {
@@ -94,6 +50,29 @@ DEVICE void store_matrices(void* row, const u32* pairs) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                :: "r"(address_of(row)), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
 }""",
+    "load_matrices": """
+DEVICE void load_matrices(u32* to, const void* line) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address_of(line)) : "memory");
+}""",
+    "load_turned_matrices": """
+DEVICE void load_turned_matrices(u32* to, const void* line) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address_of(line)) : "memory");
+}""",
+    "copy_async": """
+// Where it is not valid, it reads nothing and writes zeros.
+template <int BYTES> DEVICE void copy_async(void* to, const void* from, bool valid) {
+  if constexpr (BYTES == 16)
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+                 :: "r"(address_of(to)), "l"(from), "r"(valid ? 16 : 0) : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
+                 :: "r"(address_of(to)), "l"(from), "n"(BYTES), "r"(valid ? BYTES : 0) : "memory");
+}""",
+    "copy_commit": 'DEVICE void copy_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }',
+    "copy_wait": """
+template <int N> DEVICE void copy_wait() { asm volatile("cp.async.wait_group %0;" :: "n"(N) : "memory"); }""",
     "sync_threads": """
 template <int ID, int THREADS> DEVICE void sync_threads() {
   asm volatile("bar.sync %0, %1;" :: "n"(ID), "n"(THREADS) : "memory");
@@ -174,21 +153,11 @@ template <> DEVICE {name} narrow<{name}>(float x) {{
   unsigned short pair; asm("cvt.rn.satfinite.{format}x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
   return {name}{{(u8)pair}};
 }}"""
-_DEFINITIONS |= {
+DEFINITIONS |= {
     name: f"struct {name} {{ u8 bits; }};\n" + _EIGHT_BIT.format(name=name, format=format)
-    for name, format in (("f8", "e4m3"), ("bf8", "e5m2"))
+    for name, format in _FORMATS.items()
 }
-NAMES = (*_DEFINITIONS, *(f"bulk_{way}_{rank}d" for way in ("load", "store", "add") for rank in range(1, 6)))
-
-
-def needed_by(code: str) -> str:
-    needed: list[str] = []
-    words = set(re.findall(r"\w+", code))
-    for name, definition in reversed(_DEFINITIONS.items()):
-        if name in words:
-            needed.insert(0, definition.strip())
-            words.update(re.findall(r"\w+", definition))
-    return "\n".join(needed) + "\n"
+BULK_COPIES = tuple(f"bulk_{way}_{rank}d" for way in ("load", "store", "add") for rank in range(1, 6))
 
 
 def _wrapped(items: list[str], quote: str = "") -> str:
@@ -196,13 +165,28 @@ def _wrapped(items: list[str], quote: str = "") -> str:
     return "\n      ".join(f"{quote}{line}{quote}" for line in lines)
 
 
+def mma(instruction: MatrixInstruction) -> str:
+    operands = _FORMATS.get(instruction.dtype, instruction.dtype)
+    shape = f"m{instruction.m}n{instruction.n}k{instruction.k}.row.col.f32.{operands}.{operands}.f32"
+    return f"""DEVICE void {instruction.name}(float* d, const u32* a, const u32* b) {{
+  asm("mma.sync.aligned.{shape} "
+      "{{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{%8, %9}}, {{%0, %1, %2, %3}};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}}"""
+
+
 def wgmma(instruction: MatrixInstruction, lhs_in_registers: bool) -> tuple[str, str]:
     """The name and text of the wrapper for one instruction."""
     name = instruction.name + "_from_registers" * lhs_in_registers
     count = instruction.accumulator.registers
-    lhs = [f'"r"(a[{number}])' for number in range(instruction.lhs.registers // 2)] if lhs_in_registers else ['"l"(a)']
+    lhs = (
+        [f'"r"(a[{number}])' for number in range(instruction.operand(0).registers // 2)]
+        if lhs_in_registers
+        else ['"l"(a)']
+    )
     flags = ["TRANSPOSE_B"] if lhs_in_registers else ["TRANSPOSE_A", "TRANSPOSE_B"]
-    operands = {"f8": "e4m3", "bf8": "e5m2"}.get(instruction.dtype, instruction.dtype)
+    operands = _FORMATS.get(instruction.dtype, instruction.dtype)
     inputs = ['"r"(accumulate)', *lhs, '"l"(b)', *(f'"n"({flag})' for flag in flags if instruction.transposes)]
     accumulate, *slots = (f"%{count + number}" for number in range(len(inputs)))
     a = f"{{{', '.join(slots[: len(lhs)])}}}" if lhs_in_registers else slots[0]

@@ -18,8 +18,7 @@ from kgraph.graph.text import signed_terms
 _OR, _AND, _BITS, _COMPARE, _SUM, _PRODUCT, _UNARY = range(1, 8)
 _INFIX = {"or": ("||", _OR), "and": ("&&", _AND), "lt": ("<", _COMPARE), "le": ("<=", _COMPARE), "eq": ("==", _COMPARE)}
 _INFIX |= {"add": ("+", _SUM), "sub": ("-", _SUM), "mul": ("*", _PRODUCT)}
-FLOAT_CALLS = {name: f"{name}f" for name in ("sqrt", "rsqrt", "tanh", "erf", "sin", "cos", "log", "log2")}
-FLOAT_CALLS |= {"min": "fminf", "max": "fmaxf", "abs": "fabsf", "div": "divide", "exp": "fast_exp", "exp2": "fast_exp2"}
+_OWN_CALLS = {"div": "divide", "exp": "fast_exp", "exp2": "fast_exp2"}
 
 
 def literal(value: Any) -> str:
@@ -27,14 +26,14 @@ def literal(value: Any) -> str:
         return str(value).lower()
     with np.errstate(over="ignore"):
         single = np.float32(value)
-    return f"{single}f" if math.isfinite(single) else f"__uint_as_float({int(single.view(np.uint32)):#x})"
+    return f"{single}f" if math.isfinite(single) else f"from_bits({int(single.view(np.uint32)):#x})"
 
 
 class Printer:
     """An integer expression has the C type `long long` exactly where its range needs 64 bits."""
 
-    def __init__(self, graph: KernelGraph, source: Source) -> None:
-        self._graph, self._source = graph, source
+    def __init__(self, graph: KernelGraph, source: Source, calls: Mapping[str, str]) -> None:
+        self._graph, self._source, self.calls = graph, source, {**_OWN_CALLS, **calls}
         self._local: Mapping[Any, str] = {}
         self.elements: Mapping[Any, str] = {}  # within a loop over registers, each operand tile's element
 
@@ -90,7 +89,7 @@ class Printer:
             return f"philox_byte({', '.join(map(self._show, args))})", _UNARY
         widen = node.kind == "int" and any(map(_is_wide, args))
         operands = ", ".join(self._wide(arg, 0) if widen else self._show(arg) for arg in args)
-        return f"{FLOAT_CALLS[op] if node.kind == 'float' else op}({operands})", _UNARY
+        return f"{self.calls[op if node.kind == 'float' else f'int_{op}']}({operands})", _UNARY
 
     def _leaf(self, node: Expr) -> str:
         name = self._local.get(node.data) or self.elements.get(node.data) or self._source.name_of(node.data)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -29,11 +29,11 @@ UNROLL = "#pragma unroll"
 class Walk:
     """A subclass adds the kernel's signature, and the operations that differ between vendors."""
 
-    def __init__(self, graph: KernelGraph, reserved: Iterable[str]) -> None:
+    def __init__(self, graph: KernelGraph, reserved: Iterable[str], calls: Mapping[str, str]) -> None:
         self.graph, self.flow, self.indexer = graph, Dataflow(graph), Indexer(graph)
         self.registers = RegisterMaps(self.indexer)
         self.source = Source({*reserved, "e", "depth"})
-        self.printer = Printer(graph, self.source)
+        self.printer = Printer(graph, self.source, calls)
         self._declared_at = self._declarations()
 
     def text(self, expr: Any) -> str:
@@ -58,7 +58,7 @@ class Walk:
         )
 
     def is_packed(self, tag: int) -> bool:
-        return isinstance(self.graph.coordinates[tag], dims.MacroTile) and self.dtype(tag).bits == 16
+        return isinstance(self.graph.coordinates[tag], dims.MacroTile) and self.dtype(tag).is_narrow_float
 
     def section(self, parent: int, kind: type[edges.ControlEdge] = edges.Body) -> None:
         outer = self.source.op
@@ -91,7 +91,7 @@ class Walk:
             case ops.Reduce():
                 self._reduce(op, payload)
             case ops.TensorContraction():
-                self._thread_product(op, payload)
+                self._thread_product(op)
             case ops.Transfer():
                 self._transfer(op, payload)
             case _:
@@ -124,7 +124,8 @@ class Walk:
             payload, dtype = self.graph.coordinates[tag], self.dtype(tag)
             name = self.source.bind(tag, payload.name or ("tile" if self.graph.shape(tag) else "value"))
             if self.is_packed(tag):
-                self.source.line(f"Packed<{dtype}, {self.registers.layout(tag).registers}> {name};")
+                kind = "Packed" if dtype.bits == 16 else "PackedBytes"
+                self.source.line(f"{kind}<{dtype}, {self.registers.layout(tag).registers}> {name};")
             else:
                 length = f"[{self.registers.layout(tag).registers}]" if self.graph.shape(tag) else ""
                 self.source.line(f"{dtype.kind} {name}{length};")
@@ -209,6 +210,8 @@ class Walk:
         if not self.graph.shape(dest):
             self.source.line(f"{name} = {self.printer(cast(value, dtype))};")
             return
+        if value.op == "ref" and self._copy_words(op, value.data, dest):
+            return
         value = value.substitute(at_position(self.registers.layout(dest).position))
         with self.with_operands(op):
             if self.is_packed(dest):  # packing rounds
@@ -216,6 +219,20 @@ class Walk:
                 self.source.line(f"{name}.set(e, {self.printer(unrounded)});")
             else:
                 self.source.line(f"{name}[e] = {self.printer(cast(value, dtype))};")
+
+    def _copy_words(self, op: int, source: int, dest: int) -> bool:
+        """Move packed elements as they are, if each word stays whole."""
+        if not (self.is_packed(source) and self.dtype(source) is self.dtype(dest)):
+            return False
+        count, number = 4 // self.dtype(dest).bytes, self.registers.operands(op)[source]
+        words, rest = divmod(self.registers.layout(dest).registers, count)
+        first = symbol(ELEMENT, lo=0, hi=max(words - 1, 0)) * count
+        places = [number.substitute({ELEMENT: first + within}) - within for within in range(count)]
+        if rest or len(set(places)) > 1 or (places[0] % count).constant != 0:
+            return False
+        with self.each_register(dest, count):
+            self.source.line(f"{self.words(dest, first)[1:]} = {self.words(source, places[0])[1:]};")
+        return True
 
     def combined(self, combine: ops.Combine, dtype: DType, a: str, b: str) -> str:
         operands = (symbol(name, dtype.kind, -(2**30), 2**30 - 1) for name in "ab")
@@ -236,16 +253,20 @@ class Walk:
                 f"{total} = {self.combined(payload.combine, dtype, total, self.name(op, 'source') + '[e]')};"
             )
 
-    def _thread_product(self, op: int, payload: ops.TensorContraction) -> None:
+    def start_sum(self, product: int) -> None:
+        if (accumulate := self.graph.control[product].accumulate) is not TRUE:
+            with self.each_register(self.graph.mapper.need(product, "dest")):
+                total = f"{self.name(product, 'dest')}[e]"
+                self.source.line(f"{total} = {self.text(accumulate)} ? {total} : 0.0f;")
+
+    def _thread_product(self, op: int) -> None:
         lhs, rhs, dest = (self.graph.mapper.need(op, role) for role in ("lhs", "rhs", "dest"))
         total = f"{self.name(op, 'dest')}[e]"
-        if payload.accumulate is not TRUE:
-            with self.each_register(dest):
-                self.source.line(f"{total} = {self.text(payload.accumulate)} ? {total} : 0.0f;")
+        self.start_sum(op)
         header = f"for (int depth = 0; depth < {self.graph.shape(lhs)[1]}; ++depth)"
         with self.source.block(UNROLL, header, names={DEPTH: "depth"}), self.each_register(dest):
             a, b = map(self.register, (lhs, rhs), self.registers.product(op))
-            self.source.line(f"{total} = fmaf({a}, {b}, {total});")
+            self.source.line(f"{total} = {self.printer.calls['fma']}({a}, {b}, {total});")
 
     # Memory
 
@@ -256,9 +277,9 @@ class Walk:
     def words(self, tile: int, first: Expr) -> str:
         """A pointer to the 32-bit register that holds an element."""
         name = self.source.name_of(tile)
-        return (
-            f"&{name}.word[{self.printer(first // 2)}]" if self.is_packed(tile) else f"&{name}[{self.printer(first)}]"
-        )
+        if self.is_packed(tile):
+            return f"&{name}.word[{self.printer(first // (4 // self.dtype(tile).bytes))}]"
+        return f"&{name}[{self.printer(first)}]"
 
     def _transfer(self, op: int, payload: ops.Transfer) -> None:
         held = self.graph.mapper.need(op, payload.registers)
@@ -272,7 +293,7 @@ class Walk:
             else:
                 self._move_vector(op, address, self.words(held, first[ELEMENT]))
 
-    def _guarded(self, valid: Expr, statement: str) -> None:
+    def guarded(self, valid: Expr, statement: str) -> None:
         self.source.line(statement if valid is TRUE else f"if ({self.printer(valid)}) {statement}")
 
     def _move_one(self, op: int, address: Address, register: str) -> None:
@@ -281,7 +302,7 @@ class Walk:
         cell, dtype = f"{self.name(op, payload.memory)}[{self.printer(address.offset)}]", self.dtype(memory)
         if isinstance(payload, ops.Store):
             value = f"narrow<{dtype}>({register})" if dtype.is_narrow_float else register
-            self._guarded(address.valid, f"atomic_add(&{cell}, {value});" if payload.atomic else f"{cell} = {value};")
+            self.guarded(address.valid, f"atomic_add(&{cell}, {value});" if payload.atomic else f"{cell} = {value};")
             return
         value = f"widen({cell})" if dtype.is_narrow_float else cell
         if address.valid is not TRUE:
@@ -301,7 +322,7 @@ class Walk:
         )
         if isinstance(payload, ops.Store):
             store = "store_to_tensor" if payload.memory is dims.User else "store_words"
-            self._guarded(address.valid, f"{store}<{count}>({cells}, {registers});")
+            self.guarded(address.valid, f"{store}<{count}>({cells}, {registers});")
             return
         fill = self.text(payload.fill)
         fill = f"pack<{dtype}>({fill}, {fill})" if dtype.bits == 16 and payload.fill.constant != 0 else fill

@@ -107,6 +107,10 @@ class Indexer:
         offset, valid = self.address(self.graph.mapper.need(op, payload.memory), self._place(op))
         return Address(offset, valid & self.resolve(payload.mask))
 
+    def buffer_address(self, op: int) -> Address:
+        """Where an asynchronous load puts each position of its tile."""
+        return self.address(self.graph.mapper.need(op, dims.LDS), self._place(op))
+
     def tensor_indices(self, op: int) -> dict[int, Expr]:
         """The index along each axis of the tensor, by SubDimension, of a load, a store or a tile-level copy."""
         indices = self.indices(self.graph.mapper.need(op, dims.User), self._place(op))

@@ -49,13 +49,16 @@ class TileLayout:
     def thread_address(self, address: Address, transfer: ops.Transfer) -> Address:
         """In terms of the thread and its first register. Of the threads that hold one element, the first stores it.
 
-        Where a wavefront stores matrices, lane 8m + r names row r of matrix m, which starts in lane 4r.
+        Where a wavefront moves matrices, lane 8m + r names line r of matrix m. That line starts in lane 4r; or, if it
+        is turned, in a half of lane r // 2.
         """
         offset, valid = address.substitute(at_position(self.position))
-        if getattr(transfer, "as_matrices", False):
-            lane = self._indexer.lane
-            offset = offset.substitute({ELEMENT: self.element + lane // 8 * 2, LANE: lane % 8 * 4})
-        return Address(offset, valid & self.replica.equals(0) if isinstance(transfer, ops.Store) else valid)
+        if transfer.as_matrices:
+            matrix, line = self._indexer.lane // 8, self._indexer.lane % 8
+            first = self.element + matrix * (transfer.width // 4)
+            holder = (first + line % 2, line // 2) if getattr(transfer, "turned", False) else (first, line * 4)
+            offset = offset.substitute(dict(zip((ELEMENT, LANE), holder, strict=True)))
+        return Address(offset, valid if isinstance(transfer, ops.Load) else valid & self.replica.equals(0))
 
     def register_at(self, place: Sequence[Expr], over: dict[Any, Any]) -> Expr:
         """The register in which a thread holds `place`, which must be the same in every thread.

@@ -34,6 +34,7 @@ __all__ = [
     "Kernel",
     "Launch",
     "LoadLDSTile",
+    "LoadTileAsync",
     "LoadTileDirect2LDS",
     "LoadTiled",
     "LoadVGPR",
@@ -67,6 +68,7 @@ class Level(Choice):
 class Queue(Choice):
     MATRIX = "matrix"
     STORE = "store"
+    COPY = "copy"
 
 
 class FenceKind(Choice):
@@ -270,14 +272,16 @@ class Exchange(Operation):
 class TensorContraction(Operation):
     """dest = lhs @ rhs, added to the old "dest" where `accumulate` holds. An operand is a tile or an LDS.
 
-    At thread level each thread multiplies its own registers. With an `instruction` it is a placeholder
-    for Multiplies, and is asynchronous once `queued`.
+    At thread level each thread multiplies its own registers; or, with an `instruction`, each wavefront issues it
+    for every block of its registers. With an asynchronous instruction it is a placeholder for Multiplies, and is
+    asynchronous itself once `queued`. The threads stand in `groups`, so many down the result and so many across.
     """
 
     accumulate: Expr = FALSE
     transposed: tuple[bool, bool] = (False, False)
     instruction: str | None = None
     queued: bool = False
+    groups: tuple[int, int] = (1, 1)
     reads, writes = ("lhs", "rhs"), ("dest",)
 
 
@@ -310,17 +314,18 @@ class Transfer(Operation):
     transposed: bool = False
     width: int = 1
     mask: Expr = TRUE
+    as_matrices: bool = False  # a wavefront moves four matrices of 8 lines of 16 bytes, a word of each to a lane
 
 
 @dataclass(frozen=True, kw_only=True)
 class Load(Transfer):
     fill: Expr = ZERO  # what a masked element reads as
+    turned: bool = False  # each of its matrices is transposed on the way
 
 
 @dataclass(frozen=True, kw_only=True)
 class Store(Transfer):
     atomic: bool = False  # adds to the memory
-    as_matrices: bool = False  # a wavefront stores four 8 x 8 matrices at a time
 
 
 class LoadTiled(Load):
@@ -337,6 +342,15 @@ class LoadLDSTile(Load):
 
 class StoreLDSTile(Store):
     memory, reads, writes = dims.LDS, (dims.MacroTile,), (dims.LDS,)
+
+
+class LoadTileAsync(Transfer):
+    """Each thread copies its share of a tile from a User to an LDS, on the copy queue. Masked elements become 0.
+
+    The MacroTile gives the shares their layout, and takes no registers.
+    """
+
+    memory, reads, writes = dims.User, (dims.User,), (dims.LDS,)
 
 
 class LoadVGPR(Load):
@@ -385,7 +399,10 @@ class Synchronisation(Operation):
 
 
 class Barrier(Synchronisation):
-    """Every thread of the role, or of the workgroup, waits for the others."""
+    """Every thread of the role, or of the workgroup, waits for the others.
+
+    Buffers that are mapped to it as dims.LDS have all the barriers that they need.
+    """
 
 
 @dataclass(frozen=True)
@@ -404,7 +421,8 @@ class Commit(Synchronisation):
 class Wait(Synchronisation):
     """Waits until at most `pending` committed groups are unfinished.
 
-    Tiles mapped as "dest" are then ready, and buffers mapped as dims.LDS are no longer read.
+    Tiles mapped as "dest" are then ready, and buffers mapped as dims.LDS are no longer read. What was copied can be
+    read after the next Barrier.
     """
 
     queue: Queue

@@ -8,6 +8,7 @@ from kgraph.passes.channels import pipeline_copies
 from kgraph.passes.checking import RewriteError
 from kgraph.passes.copies import coalesce_stores, select_bulk_copies, stage_stores
 from kgraph.passes.epilogue import fuse_epilogue
+from kgraph.passes.fragments import load_fragments
 from kgraph.passes.layouts import assign_layouts, widen_thread_tiles
 from kgraph.passes.loops import fuse_loops, interchange_loops, peel_loop, split_loop, unroll_loop
 from kgraph.passes.matrix import select_matrix_instructions, skip_zeroing
@@ -18,11 +19,10 @@ from kgraph.passes.redundancy import drop_implied_edges, fuse_elementwise, remov
 from kgraph.passes.retiling import retile
 from kgraph.passes.schedules import prefetch_copies, specialize_warps
 from kgraph.passes.specialization import specialize
-from kgraph.passes.staging import load_fragments, stage_operands
+from kgraph.passes.staging import stage_operands
 from kgraph.passes.threads import allocate_shared, lower_to_threads
 from kgraph.passes.waits import insert_waits
-from kgraph.passes.workgroups import distribute_workgroups, group_tiles, persist, remap_workgroups
-from kgraph.targets import DEFAULT_TARGET
+from kgraph.passes.workgroups import distribute_workgroups, group_tiles, persist, remap_for_dies, remap_workgroups
 
 __all__ = [
     "History",
@@ -54,6 +54,7 @@ __all__ = [
     "pipeline_copies",
     "prefetch_copies",
     "prefetch_registers",
+    "remap_for_dies",
     "remap_workgroups",
     "remove_dead_code",
     "remove_duplicate_loads",
@@ -74,13 +75,17 @@ __all__ = [
 ]
 
 
-def default_pipeline(target: str = DEFAULT_TARGET) -> Pipeline:
-    """The passes that take any kernel from a tile-level graph to a thread-level one."""
+def default_pipeline(target: str | None = None) -> Pipeline:
+    """The passes that take any kernel from a tile-level graph to a thread-level one.
+
+    They are the same for every target. With none, a plan gives them its own; run by themselves, they take sm_90.
+    """
     return Pipeline(
         (
-            Step(specialize, {"target": target}, optimising=False),
+            Step(specialize, {"target": target} if target else {}, optimising=False),
             Step(distribute_workgroups, optimising=False),
             Step(group_tiles),
+            Step(remap_for_dies),
             Step(stage_operands, optimising=False),
             Step(swizzle_shared),
             Step(select_matrix_instructions),

@@ -12,6 +12,7 @@ from kgraph.graph.effects import Effects
 from kgraph.graph.kernel import KernelGraph
 from kgraph.graph.parameters import Access
 from kgraph.passes.base import tile_level_pass
+from kgraph.passes.matrix import is_asynchronous
 from kgraph.transforms.editing import add_op, detach, insert_before
 
 Storages = frozenset[int]
@@ -60,13 +61,12 @@ class _Placer:
             return (
                 graph.parameter_of(tag).access is not Access.ACCUMULATE and len({*writers, *self.flow.readers[tag]}) > 1
             )
-        return isinstance(graph.coordinates[tag], dims.LDS) and any(
-            isinstance(graph.control[op], ops.Store) for op in writers
-        )
+        guarded = any(isinstance(graph.control[link.op], ops.Barrier) for link in graph.mapper.of_dimension(tag))
+        stored = any(isinstance(graph.control[op], ops.Store) for op in writers)
+        return isinstance(graph.coordinates[tag], dims.LDS) and stored and not guarded
 
     def _is_asynchronous(self, op: int) -> bool:
-        payload = self.graph.control[op]
-        return isinstance(payload, ops.StoreTileFromLDS) or bool(getattr(payload, "instruction", None))
+        return isinstance(self.graph.control[op], ops.StoreTileFromLDS) or is_asynchronous(self.graph, op)
 
     def _read_until(self, wait: int) -> Storages:
         if self.graph.control[wait].queue is ops.Queue.STORE:

@@ -11,6 +11,7 @@ from kgraph.graph.kernel import KernelGraph
 from kgraph.passes.barriers import place_barriers
 from kgraph.passes.base import Handle, check_count, named_dimension, tile_level_pass
 from kgraph.passes.channels import unsynchronised_copies
+from kgraph.passes.matrix import is_asynchronous
 from kgraph.transforms.arrangements import is_plain, pad_buffer, swizzle_buffer
 from kgraph.transforms.editing import update_dimension
 
@@ -70,11 +71,11 @@ def reuse_buffers(graph: KernelGraph) -> None:
 
     fill A; use A; fill B; use B   becomes   fill A; use A; barrier; fill B, where A was; use B
 
-    The copy engine runs ahead of the program, so its buffers keep their own addresses.
+    Pipelined copies run ahead of the program, so their buffers keep their own addresses.
     """
     flow, coordinates = Dataflow(graph), graph.coordinates
-    products = [graph.control[op] for op in flow.find(ops.TensorContraction)]
-    unwaited = unsynchronised_copies(flow) or any(product.instruction and not product.queued for product in products)
+    products = [graph.control[op] for op in flow.find(ops.TensorContraction) if is_asynchronous(graph, op)]
+    unwaited = unsynchronised_copies(flow) or not all(product.queued for product in products)
     if not coordinates.find(edges.Layout) or unwaited:
         raise PassError("lifetimes are known only once the tiles have layouts and waits; run it after insert_waits")
     buffers = coordinates.find(dims.LDS)
@@ -105,7 +106,7 @@ def _lifetime(flow: Dataflow, buffer: int) -> range:
     if (
         None in outers
         or not flow.is_local(buffer)
-        or any(isinstance(control[op], ops.BulkCopy) for op in (first, *others))
+        or any(isinstance(control[op], ops.BulkCopy | ops.Barrier) for op in (first, *others))
     ):
         return range(len(flow.order))
     return range(flow.rank[first], max(flow.end[outer] for outer in outers if outer))

@@ -17,6 +17,7 @@ from kgraph.graph import dims, ops
 from kgraph.graph.expr import ZERO, ref
 from kgraph.graph.kernel import KernelGraph
 from kgraph.passes.base import check_count, compute_threads, tile_level_pass
+from kgraph.passes.rings import add_ring, innermost_fills
 from kgraph.targets import target_of
 from kgraph.transforms.arrangements import add_slots
 from kgraph.transforms.editing import add_op, detach, insert_after, insert_before, prepend, update_op
@@ -26,29 +27,47 @@ _MOST_USEFUL_STAGES = 6
 
 @tile_level_pass
 def pipeline_copies(graph: KernelGraph, stages: int | None = None) -> None:
-    """Give the bulk copies of innermost loops a ring of `stages` buffers; by default, as many as fit.
+    """Give the copies of innermost loops a ring of `stages` buffers; by default, as many as fit and help.
 
-    buffer = copy; use buffer   becomes   wait empty; copy to slot; wait full; use slot; arrive at empty
+    With a copy engine,   buffer = copy; use buffer   becomes   wait empty; copy to slot; wait full; use slot; arrive
+    and without one,   a = load(k); buffer = a; use buffer   becomes   barrier; fill(k + stages - 1); use slot k
 
-    Those of outer loops get two if there is room. specialize_warps or prefetch_copies then lets them run ahead.
+    Bulk copies of outer loops get two if there is room; specialize_warps or prefetch_copies lets them all run ahead.
+    Threads fill a slot by asynchronous copies, or else from registers that they loaded a trip earlier.
     """
-    flow = Dataflow(graph)
-    copies = unsynchronised_copies(flow)
-    looped = innermost_copies(flow)
-    if not looped:
-        raise NotApplicable("no loop holds a bulk copy")
-    outer = [copy for copy in copies if copy not in looped and _is_in_loop(flow, copy)]
-    room, stage_bytes = free_shared_bytes(graph), buffer_bytes(graph, looped)
-    fitting = 1 + room // stage_bytes
-    stages = max(1, min(fitting, _MOST_USEFUL_STAGES)) if stages is None else stages
+    flow, target = Dataflow(graph), target_of(graph)
+    stage_bytes, room = buffer_bytes(graph, _looped_fills(flow)), free_shared_bytes(graph)
+    if not stage_bytes:
+        raise NotApplicable(f"no loop holds a {'bulk copy' if target.copy_engine else 'load that only fills a buffer'}")
+    fitting, useful = 1 + room // stage_bytes, 6 if target.copy_engine else 3 if target.copy_widths else 2
+    stages = max(1, min(fitting, useful)) if stages is None else stages
     check_count("the number of stages", stages, 64)
-    outer_stages = 2 if room - (stages - 1) * stage_bytes >= buffer_bytes(graph, outer) else 1
-    add_channels(flow, dict.fromkeys(copies, 1) | dict.fromkeys(outer, outer_stages) | dict.fromkeys(looped, stages))
+    if target.copy_engine:
+        copies, looped = unsynchronised_copies(flow), innermost_copies(flow)
+        outer = [copy for copy in copies if copy not in looped and _is_in_loop(flow, copy)]
+        outer_stages = 2 if room - (stages - 1) * stage_bytes >= buffer_bytes(graph, outer) else 1
+        add_channels(
+            flow, dict.fromkeys(copies, 1) | dict.fromkeys(outer, outer_stages) | dict.fromkeys(looped, stages)
+        )
+    else:
+        for loop, fills in innermost_fills(flow).items():
+            add_ring(graph, loop, fills, stages)
     check_shared_limit(graph, f"num_stages={fitting} would fit." if fitting > 0 else "A smaller tile would fit.")
+
+
+def _looped_fills(flow: Dataflow) -> list[int]:
+    if target_of(flow.graph).copy_engine:
+        return innermost_copies(flow)
+    return [fill.store for fills in innermost_fills(flow).values() for fill in fills]
 
 
 def free_shared_bytes(graph: KernelGraph) -> int:
     return shared_budget(target_of(graph), graph.kernel.resident) - shared_memory(graph).total
+
+
+def room_beside_stages(flow: Dataflow) -> int:
+    """The shared memory for results to pass through. A second stage is worth more."""
+    return free_shared_bytes(flow.graph) - buffer_bytes(flow.graph, _looped_fills(flow))
 
 
 def buffer_bytes(graph: KernelGraph, copies: list[int]) -> int:

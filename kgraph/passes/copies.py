@@ -12,10 +12,11 @@ from kgraph.graph.descriptors import CHUNK
 from kgraph.graph.expr import TRUE, ZERO, ref
 from kgraph.graph.indexing import Indexer
 from kgraph.graph.kernel import KernelGraph
-from kgraph.graph.parameters import Access
 from kgraph.passes.base import tile_level_pass
 from kgraph.passes.boxes import BOX_ALIGNMENT, tensor_mapping
-from kgraph.passes.channels import buffer_bytes, free_shared_bytes, innermost_copies
+from kgraph.passes.channels import room_beside_stages
+from kgraph.passes.staging import staged_load
+from kgraph.targets import target_of
 from kgraph.transforms import remove_op
 from kgraph.transforms.arrangements import add_buffer, add_slots, swizzle_buffer
 from kgraph.transforms.editing import (
@@ -51,16 +52,12 @@ def select_bulk_copies(graph: KernelGraph) -> None:
     refusals, found = [], False
     for store in flow.find(ops.StoreLDSTile) if flow.find(ops.TensorContraction) else ():
         tile, buffer = (graph.mapper.need(store, role) for role in (dims.MacroTile, dims.LDS))
-        load = flow.definition(tile)
-        if not (load and isinstance(graph.control[load], ops.LoadTiled)):
-            continue
-        user = graph.mapper.need(load, dims.User)
         try:
-            if graph.parameter_of(user).access is not Access.IN or graph.control[load].fill.constant != 0:
-                raise NotApplicable(f"{graph.parameter_of(user).name} is also written, or is not filled with zeros")
-            used_here = all(flow.beside(store, op) and flow.rank[op] > flow.rank[store] for op in flow.readers[buffer])
-            if flow.writers[buffer] != [store] or not used_here or not flow.can_move(load, store):
-                raise NotApplicable(f"{graph.coordinates.describe(buffer)} is not simply filled and then used")
+            if (load := staged_load(flow, store)) is None:
+                continue
+            user = graph.mapper.need(load, dims.User)
+            if graph.control[load].fill.constant != 0:
+                raise NotApplicable(f"{graph.parameter_of(user).name} is not filled with zeros")
             _check_unmasked(indexer, load)
             tensor_mapping(indexer, user, buffer)
         except NotApplicable as refusal:
@@ -72,7 +69,7 @@ def select_bulk_copies(graph: KernelGraph) -> None:
             remove_op(graph, load)
         found = True
     if not found:
-        raise NotApplicable("; ".join(refusals) or "no loaded tile is staged for a product")
+        raise NotApplicable("; ".join(dict.fromkeys(refusals)) or "no loaded tile is staged for a product")
 
 
 @tile_level_pass
@@ -85,14 +82,14 @@ def stage_stores(graph: KernelGraph) -> None:
         raise NotApplicable("no result comes from a matrix unit")
     flow, refusals = Dataflow(graph), []
     stores = flow.find(ops.StoreTiled)
-    room = free_shared_bytes(graph) - buffer_bytes(graph, innermost_copies(flow))  # a second stage is worth more
+    room = room_beside_stages(flow)
     for store in stores:
         try:
             room -= _stage_store(flow, store, room)
         except NotApplicable as refusal:
             refusals.append(str(refusal))
     if len(refusals) == len(stores):
-        raise NotApplicable("; ".join(refusals) or "the kernel stores no tile")
+        raise NotApplicable("; ".join(dict.fromkeys(refusals)) or "the kernel stores no tile")
     append(graph, graph.root, [add_op(graph, ops.Wait(ops.Queue.STORE))])
 
 
@@ -129,7 +126,7 @@ def _stage_store(flow: Dataflow, store: int, room: int) -> int:
 
 @tile_level_pass
 def coalesce_stores(graph: KernelGraph) -> None:
-    """Send a matrix unit's results through shared memory, where their rows are not aligned for the copy engine.
+    """Send a matrix unit's results through shared memory, where no copy engine can take their rows.
 
     store c   becomes   buffer = c; rows = buffer; store rows, with neighbouring lanes side by side
     """
@@ -138,14 +135,20 @@ def coalesce_stores(graph: KernelGraph) -> None:
     if graph.coordinates.find(edges.Layout):
         raise NotApplicable("the tiles already have layouts")
     flow, indexer, found = Dataflow(graph), Indexer(graph), False
-    room = free_shared_bytes(graph) - buffer_bytes(graph, innermost_copies(flow))
+    room = room_beside_stages(flow)
     for store in flow.find(ops.StoreTiled):
         user, tile = (graph.mapper.need(store, role) for role in (dims.User, dims.MacroTile))
         parameter, shape, along = graph.parameter_of(user), graph.shape(tile), indexer.contiguous_axis(user)
         aligned = min(parameter.storage.alignment, parameter.storage.run * parameter.dtype.bytes) >= CHUNK
         size, source = math.prod(shape) * parameter.dtype.bytes, flow.definition(tile)
         passed_through = source and isinstance(graph.control[source], ops.LoadLDSTile)
-        if aligned or along is None or min(shape) < 16 or size > room or passed_through:
+        if (
+            (aligned and target_of(graph).copy_engine)
+            or along is None
+            or min(shape) < 16
+            or size > room
+            or passed_through
+        ):
             continue
         buffer = add_buffer(graph, f"{parameter.name}_shared", shape, graph.coordinates[tile].dtype, along)
         swizzle_buffer(graph, buffer, along)
@@ -158,7 +161,7 @@ def coalesce_stores(graph: KernelGraph) -> None:
         graph.mapper.connect(store, rows, dims.MacroTile)
         room, found = room - size, True
     if not found:
-        raise NotApplicable("no result has rows that are not aligned, or shared memory has no room for it")
+        raise NotApplicable("no result is left for the threads to store, or shared memory has no room for it")
 
 
 def lower_copy(graph: KernelGraph, copy: int) -> None:

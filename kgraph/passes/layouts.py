@@ -15,10 +15,12 @@ from kgraph.graph.indexing import Indexer
 from kgraph.graph.kernel import KernelGraph
 from kgraph.graph.parameters import WIDEST_ACCESS
 from kgraph.passes.base import check_count, compute_threads, tile_level_pass, workitem
-from kgraph.passes.staging import THREADS_ACROSS
+from kgraph.passes.fragments import THREADS_ACROSS
+from kgraph.passes.matrix import instruction_of
 from kgraph.passes.workgroups import default_threads
 from kgraph.targets import target_of
-from kgraph.targets.lanemap import LaneMap, register, thread
+from kgraph.targets.lanemap import Digit, LaneMap, register, thread
+from kgraph.targets.records import MatrixInstruction
 from kgraph.transforms import remove_op, widen_thread_tile
 from kgraph.transforms.arrangements import add_buffer, add_layout, swizzle_buffer
 from kgraph.transforms.editing import add_op, insert_after, insert_before, update_dimension
@@ -125,10 +127,20 @@ class _Layouts:
 
     def _accumulator(self, product: int) -> LaneMap:
         payload = self.graph.coordinates[self.graph.mapper.need(product, "dest")]
-        if instruction := self.target.instructions.get(self.graph.control[product].instruction):
-            groups = instruction.groups(payload.sizes[0], self.threads)
-            return instruction.accumulator.repeated(payload.sizes, groups, instruction.threads)
+        if instruction := instruction_of(self.graph, product):
+            return instruction.accumulator.repeated(payload.sizes, *self._groups(product, instruction))
         return _spread(payload.sizes, self.threads, payload.sub_tile_sizes or (1, 1), THREADS_ACROSS)
+
+    def _groups(self, product: int, instruction: MatrixInstruction) -> tuple[Digit, Digit]:
+        down, across = self.graph.control[product].groups
+        return thread(down, instruction.threads * across), thread(across, instruction.threads)
+
+    def _fragments(self, product: int, instruction: MatrixInstruction, side: int, tile: int) -> LaneMap:
+        """The groups of threads along the result's other axis hold replicas."""
+        payload, order, one = self.graph.coordinates[tile], -1 if side else 1, instruction.operand(side)
+        one = one if instruction.is_asynchronous else one.in_runs(payload.sub_tile_sizes[::order][1])
+        lane_map = one.repeated(payload.sizes[::order], self._groups(product, instruction)[side], thread(1))
+        return lane_map.transposed() if side else lane_map
 
     def _coalesced(self, tile: int, axis: int) -> LaneMap:
         payload = self.graph.coordinates[tile]
@@ -175,10 +187,8 @@ class _Layouts:
             tile = graph.mapper.need(op, role)
             if isinstance(graph.coordinates[tile], dims.LDS):
                 continue
-            if payload.instruction:
-                instruction, shape = self.target.instruction(payload.instruction), graph.shape(tile)
-                down, _ = instruction.groups(shape[0], self.threads)
-                wanted[role] = tile, instruction.lhs.repeated(shape, (down, 1), instruction.threads)
+            if instruction := instruction_of(graph, op):
+                wanted[role] = tile, self._fragments(op, instruction, side, tile)
             else:
                 in_runs = (graph.coordinates[graph.mapper.need(op, "dest")].sub_tile_sizes or (1, 1))[side] > 1
                 depth = register(graph.shape(tile)[1 - side], _OUTERMOST if in_runs else 0)
@@ -234,9 +244,7 @@ class _Layouts:
             below *= digit.size
 
     def _like(self, tile: int, lane_map: LaneMap) -> int:
-        twin = self.graph.coordinates.add(
-            replace(self.graph.coordinates[tile], sizes=lane_map.shape, sub_tile_sizes=())
-        )
+        twin = self.graph.coordinates.add(replace(self.graph.coordinates[tile], sizes=lane_map.shape))
         self.maps[twin] = lane_map
         return twin
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from kgraph.analysis.assumptions import Assumptions
 from kgraph.analysis.dataflow import Dataflow
 from kgraph.analysis.shared import byte_addresses
-from kgraph.errors import NotApplicable
+from kgraph.errors import NotApplicable, PassError
 from kgraph.graph import ops
 from kgraph.graph.descriptors import CHUNK, SWIZZLE_SPANS, MatrixDescriptor
 from kgraph.graph.expr import TRUE, ZERO, Expr, ref
@@ -26,49 +27,59 @@ from kgraph.transforms.loops import loop_range, unrolled_loop
 
 
 @tile_level_pass
-def select_matrix_instructions(graph: KernelGraph) -> None:
-    """Give each product the widest matrix instruction that fits its shape, its type and its buffers."""
-    products = graph.control.find(ops.TensorContraction)
-    refusals, indexer = [], Indexer(graph)
+def select_matrix_instructions(graph: KernelGraph, shape: tuple[int, int, int] | None = None) -> None:
+    """Give each product the target's best matrix instruction that fits its shape, its type and its buffers.
+
+    `shape` asks for the instruction of that (m, n, k).
+    """
+    products, refusals, indexer = graph.control.find(ops.TensorContraction), [], Indexer(graph)
+    reduces_rows = any(graph.control[op].axis == 1 for op in graph.control.find(ops.Reduce))
+    by_rows = reduces_rows or not all(is_buffer(graph, graph.mapper.need(op, "lhs")) for op in products)
     for product in products:
         try:
-            update_op(graph, product, instruction=_instruction_for(indexer, product).name)
+            _select(indexer, product, shape, by_rows)
         except NotApplicable as refusal:
             refusals.append(f"{graph.control.describe(product)}: {refusal}")
     if len(refusals) == len(products):
-        raise NotApplicable("; ".join(refusals) or "the kernel has no tile product")
+        raise (PassError if shape else NotApplicable)("; ".join(refusals) or "the kernel has no tile product")
 
 
-def _depth(graph: KernelGraph, product: int) -> int:
+def depth_of(graph: KernelGraph, product: int) -> int:
     return graph.shape(graph.mapper.need(product, "rhs"))[graph.control[product].transposed[1]]
 
 
-def _instruction_for(indexer: Indexer, product: int) -> MatrixInstruction:
+def instruction_of(graph: KernelGraph, op: int) -> MatrixInstruction | None:
+    name = getattr(graph.control[op], "instruction", None)
+    return target_of(graph).instruction(name) if name else None
+
+
+def is_asynchronous(graph: KernelGraph, op: int) -> bool:
+    instruction = instruction_of(graph, op)
+    return instruction is not None and instruction.is_asynchronous
+
+
+def _select(indexer: Indexer, product: int, shape: tuple[int, int, int] | None, by_rows: bool) -> None:
     graph = indexer.graph
     target, threads = target_of(graph), compute_threads(graph)
-    (m, n), k = graph.shape(graph.mapper.need(product, "dest")), _depth(graph, product)
+    (m, n), k = graph.shape(graph.mapper.need(product, "dest")), depth_of(graph, product)
     dtype = graph.coordinates[graph.mapper.need(product, "rhs")].dtype
-    typed = [instruction for instruction in target.instructions.values() if instruction.dtype is dtype]
-    if not typed:
+    if not (typed := target.instructions_for(dtype, shape)):
         raise NotApplicable(f"{target.name} has no matrix instruction for {dtype}")
-    fitting = [
-        i for i in typed if not (threads % i.threads or m % i.m or n % (i.n * i.groups(m, threads)[1]) or k % i.k)
-    ]
-    if not fitting:
-        least = typed[0]
+    instruction = next((each for each in typed if k % each.k == 0 and each.groups(m, n, threads)), None)
+    if instruction is None:
+        least = min(typed, key=lambda each: math.prod(each.shape))
         raise NotApplicable(
             f"{m} x {n} x {k} on {threads} threads is not a multiple of {least.m} x {least.n} x {least.k} "
             f"for each {least.threads} threads"
         )
     if not is_buffer(graph, graph.mapper.need(product, "rhs")):
         raise NotApplicable("its right operand is not in shared memory; run stage_operands first")
-    instruction = max(fitting, key=lambda instruction: instruction.n)
-    for side, role in enumerate(SIDES):
+    for side, role in enumerate(SIDES if instruction.is_asynchronous else ()):
         if is_buffer(graph, graph.mapper.need(product, role)):
             _descriptor(indexer, product, side, instruction)
         elif instruction.lhs_in_registers is None:
             raise NotApplicable(f"{instruction.name} cannot take its left operand from registers")
-    return instruction
+    update_op(graph, product, instruction=instruction.name, groups=instruction.groups(m, n, threads, by_rows))
 
 
 def _outer_is_rows(graph: KernelGraph, product: int, side: int) -> bool:
@@ -105,8 +116,8 @@ def lower_product(graph: KernelGraph, product: int) -> None:
     """Replace a product by unrolled loops around one Multiply."""
     payload = graph.control[product]
     instruction = target_of(graph).instruction(payload.instruction)
-    (m, n), steps = graph.shape(graph.mapper.need(product, "dest")), _depth(graph, product) // instruction.k
-    down, across = instruction.groups(m, compute_threads(graph))
+    (m, n), steps = graph.shape(graph.mapper.need(product, "dest")), depth_of(graph, product) // instruction.k
+    down, across = payload.groups
     column_blocks = n // (instruction.n * across)
 
     def trips(count: int, name: str) -> Expr:
@@ -124,13 +135,13 @@ def lower_product(graph: KernelGraph, product: int) -> None:
     def operand(side: int, outer: Expr) -> MatrixDescriptor | Expr:
         source = graph.mapper.need(product, SIDES[side])
         if not is_buffer(graph, source):
-            return (row_block * steps + step) * instruction.lhs.registers
+            return (row_block * steps + step) * instruction.operand(0).registers
         corner = [indexer.resolve(outer), indexer.resolve(step * instruction.k)]
         offset = indexer.address(source, corner if _outer_is_rows(graph, product, side) else corner[::-1]).offset
         return replace(_descriptor(indexer, product, side, instruction), start=offset * instruction.dtype.bytes)
 
-    lhs = operand(0, (row_block * down + group * int(down > 1)) * instruction.m)
-    rhs = operand(1, (column_block * across + group * int(across > 1)) * instruction.n)
+    lhs = operand(0, (row_block * down + group // across * int(down > 1)) * instruction.m)
+    rhs = operand(1, (column_block * across + group % across) * instruction.n)
     assert isinstance(rhs, MatrixDescriptor)
     first = (row_block * column_blocks + column_block) * instruction.accumulator.registers
     accumulate = indexer.resolve(payload.accumulate | (step > 0))
@@ -147,7 +158,8 @@ def skip_zeroing(graph: KernelGraph) -> None:
     found = False
     for product in flow.find(ops.TensorContraction):
         payload, loop, total = graph.control[product], flow.parent[product], graph.mapper.need(product, "dest")
-        if not (payload.instruction and payload.accumulate is TRUE and isinstance(graph.control[loop], ops.ForLoopOp)):
+        in_loop = isinstance(graph.control[loop], ops.ForLoopOp)
+        if not (is_asynchronous(graph, product) and payload.accumulate is TRUE and in_loop):
             continue
         users = flow.users(total)
         zeroing, trips = users[0], loop_range(graph, loop)
@@ -159,4 +171,4 @@ def skip_zeroing(graph: KernelGraph) -> None:
             flow.refresh(zeroing)
             found = True
     if not found:
-        raise NotApplicable("no accumulator is zeroed just before a loop that is sure to run")
+        raise NotApplicable("no asynchronous product's accumulator is zeroed just before a loop that is sure to run")

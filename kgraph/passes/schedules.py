@@ -5,12 +5,12 @@ from __future__ import annotations
 from kgraph.analysis.dataflow import Dataflow
 from kgraph.errors import NotApplicable, PassError
 from kgraph.graph import dims, ops
-from kgraph.graph.effects import Effects
 from kgraph.graph.expr import Expr, minimum, ref
 from kgraph.graph.kernel import KernelGraph
 from kgraph.graph.parameters import Access
 from kgraph.passes.base import compute_threads, tile_level_pass
 from kgraph.passes.channels import stages_of, steps_with
+from kgraph.passes.lookahead import addressing, inputs_of, move_early
 from kgraph.targets import target_of
 from kgraph.transforms import clone_for_loop, for_loop_coords
 from kgraph.transforms.editing import add_op, append, copy_op, copy_tree, detach, insert_before, update_op
@@ -24,13 +24,8 @@ def _fills(flow: Dataflow) -> list[int]:
     if flow.find(ops.Parallel):
         raise NotApplicable("the copies already have a role of their own")
     if not fills:
-        raise NotApplicable("no copies are pipelined; pipeline_copies comes first")
+        raise NotApplicable("no bulk copies are pipelined; pipeline_copies comes first")
     return fills
-
-
-def _inputs(flow: Dataflow, step: int) -> frozenset[int]:
-    own = flow.combined([step])
-    return own.reads - own.writes
 
 
 @tile_level_pass
@@ -80,7 +75,7 @@ def _needed_by(flow: Dataflow, fills: list[int]) -> set[int]:
         if op in needed or op == graph.root:
             continue
         needed.add(op)
-        reads = _inputs(flow, op) if op in fills else flow.effects[op].reads
+        reads = inputs_of(flow, [op]) if op in fills else flow.effects[op].reads
         for tag in reads:
             payload = graph.coordinates[tag]
             if isinstance(payload, dims.User) and graph.parameter_of(tag).access is not Access.IN:
@@ -112,50 +107,19 @@ def _prefetch(flow: Dataflow, fill: int) -> None:
     if stages == 1 or not isinstance(graph.control[loop], ops.ForLoopOp):
         raise NotApplicable("a copy has one stage, or is not directly in a loop")
     trips, (trip, _) = loop_range(graph, loop), for_loop_coords(graph, loop)
-    addressing = _addressing(flow, fill, {*trips.start.refs, *trips.stop.refs})
+    address = addressing(flow, [fill])
     buffers = flow.combined([fill]).writes
     releases = [op for op in flow.find(ops.Arrive) if graph.mapper.get(op, dims.LDS) in buffers]
     released_in_trip = all(flow.parent[flow.parent[op]] == loop for op in releases)
     lead = trips.step * (stages if released_in_trip else stages - 1)
     prologue = clone_for_loop(graph, loop)
     update_op(graph, prologue, condition=_iterator(graph, prologue) < minimum(trips.stop, trips.start + lead))
-    append(graph, prologue, [copy_tree(graph, op) for op in (*addressing, fill)])
-    _insert_early(
-        Dataflow(graph), loop, prologue, flow.combined([*addressing, fill]), {*trips.start.refs, *trips.stop.refs}
-    )
-    later, ahead = _iterator(graph, loop) + lead, [*(copy_tree(graph, op) for op in addressing), detach(graph, fill)]
+    append(graph, prologue, [copy_tree(graph, op) for op in (*address, fill)])
+    insert_before(graph, loop, [prologue])
+    move_early(graph, prologue)
+    later, ahead = _iterator(graph, loop) + lead, [*(copy_tree(graph, op) for op in address), detach(graph, fill)]
     shifted = add_op(graph, ops.SetCoordinate(later), ahead, dest=trip)
     append(graph, loop, [add_op(graph, ops.ConditionalOp(later < trips.stop), [shifted])])
-
-
-def _insert_early(flow: Dataflow, loop: int, prologue: int, fetching: Effects, bounds: set[int]) -> None:
-    """The sooner the first copies start, the more of the loop's set-up they hide. The scalars they need go too."""
-    graph, section = flow.graph, flow.siblings[loop]
-    place, moved, uses = loop, [prologue], Effects(fetching.reads | bounds, fetching.writes)
-    for op in reversed(section[: section.index(loop)]):
-        own = flow.combined([op])
-        if isinstance(graph.control[op], ops.Assign | ops.LoadVGPR) and own.writes & uses.reads:
-            moved.insert(0, detach(graph, op))
-            uses = Effects(uses.reads | own.reads, uses.writes | own.writes)
-        elif isinstance(graph.control[op], ops.Block) or uses.conflicts(own):
-            break
-        else:
-            place = op
-    insert_before(graph, place, moved)
-
-
-def _addressing(flow: Dataflow, fill: int, bounds: set[int]) -> list[int]:
-    """The scalar operations with which each trip works out a fill's address afresh."""
-    graph, body, loop = flow.graph, flow.siblings[fill], flow.parent[fill]
-    wanted, found, changing = set(_inputs(flow, fill)), list[int](), flow.combined([loop]).writes
-    for op in reversed(body[: body.index(fill)]):
-        reads, writes = flow.effects[op]
-        is_scalar = isinstance(graph.control[op], ops.Assign | ops.LoadVGPR)
-        if is_scalar and writes & wanted and all(flow.definition(tag) == op for tag in writes):
-            wanted, found = wanted - writes | reads, [op, *found]
-    if (wanted | bounds) & changing:
-        raise NotApplicable("a copy's address depends on earlier trips of its loop")
-    return found
 
 
 def _iterator(graph: KernelGraph, loop: int) -> Expr:

@@ -30,6 +30,12 @@ def specialize(graph: KernelGraph, target: str = DEFAULT_TARGET, storage: Mappin
     """
     if is_specialized(graph):
         raise NotApplicable(f"the kernel is already specialised, for {graph.kernel.target}")
+    hardware = get_target(target)
+    for holder in (
+        *graph.kernel.parameters,
+        *map(graph.coordinates.__getitem__, graph.coordinates.find(dims.MacroTile)),
+    ):
+        hardware.check_dtype(holder.dtype)
     free = stride_symbols(graph.kernel)
     known = {p.name: (storage or {}).get(p.name) or p.usual_storage({}, free) for p in graph.kernel.parameters}
     units = {
@@ -46,4 +52,4 @@ def specialize(graph: KernelGraph, target: str = DEFAULT_TARGET, storage: Mappin
     parameters = [
         replace(p, storage=known[p.name], strides=tuple(map(fixed, p.strides))) for p in graph.kernel.parameters
     ]
-    graph.update_kernel(parameters=parameters, target=target, wave_size=get_target(target).wave_size)
+    graph.update_kernel(parameters=parameters, target=target, wave_size=hardware.wave_size)

@@ -3,31 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import math
 
 from kgraph.analysis.dataflow import Dataflow
 from kgraph.errors import GraphError, NotApplicable
 from kgraph.graph import dims, edges, ops
-from kgraph.graph.expr import FALSE, TRUE, ZERO, const, ref
 from kgraph.graph.indexing import Indexer
 from kgraph.graph.kernel import KernelGraph
+from kgraph.graph.parameters import Access
 from kgraph.passes.base import compute_threads, tile_level_pass
-from kgraph.transforms import create_internal_tile, range_for, remove_op
+from kgraph.targets import target_of
+from kgraph.transforms import create_internal_tile, remove_op
 from kgraph.transforms.arrangements import add_buffer
 from kgraph.transforms.editing import (
     add_op,
-    append,
     insert_after,
     insert_before,
     redirect,
-    update_dimension,
     update_op,
-    wrap,
 )
 
 SIDES = ("lhs", "rhs")
-THREADS_ACROSS = 16  # of a product on thread tiles
-_FRAGMENT_DEPTH = _LONGEST_RUN = 4
 
 
 def is_buffer(graph: KernelGraph, tag: int) -> bool:
@@ -44,7 +39,7 @@ def stage_operands(graph: KernelGraph) -> None:
         raise NotApplicable("the kernel has no tile product")
     if graph.coordinates.find(edges.Layout):
         raise NotApplicable("the tiles already have layouts; it runs before assign_layouts")
-    stager = _Stager(graph)
+    stager = Stager(graph)
     for product in stager.flow.find(ops.TensorContraction):
         for side, role in enumerate(SIDES):
             if role == "rhs" or not _stays_in_registers(stager.flow, product):
@@ -52,16 +47,31 @@ def stage_operands(graph: KernelGraph) -> None:
 
 
 def _stays_in_registers(flow: Dataflow, product: int) -> bool:
-    """Only an operand computed in the same trip does: ptxas 13.0 can overwrite one that is kept across trips."""
-    graph = flow.graph
-    writers = flow.writers[graph.mapper.need(product, "lhs")]
+    """Only an operand computed in the same trip does: ptxas 13.0 can overwrite one that is kept across trips.
+
+    One that is cut into fragments must also have a product's layout, and so come from one.
+    """
+    graph, lhs = flow.graph, flow.graph.mapper.need(product, "lhs")
+    writers = flow.writers[lhs]
     is_computed = not any(isinstance(graph.control[op], ops.LoadTiled | ops.Transpose) for op in writers)
-    return is_computed and any(
-        flow.siblings[op] is flow.siblings[product] and flow.rank[op] < flow.rank[product] for op in writers
-    )
+    is_fresh = any(flow.siblings[op] is flow.siblings[product] and flow.rank[op] < flow.rank[product] for op in writers)
+    return is_computed and is_fresh and (not target_of(graph).loads_fragments or _comes_from_a_product(flow, lhs))
 
 
-class _Stager:
+def _comes_from_a_product(flow: Dataflow, tile: int) -> bool:
+    graph, seen, stack = flow.graph, {tile}, [tile]
+    while stack:
+        for op in flow.writers[stack.pop()]:
+            if isinstance(graph.control[op], ops.TensorContraction):
+                return True
+            if isinstance(graph.control[op], ops.Assign):
+                alike = {tag for tag in flow.effects[op].reads - seen if graph.shape(tag) == graph.shape(tile)}
+                seen |= alike
+                stack += alike
+    return False
+
+
+class Stager:
     def __init__(self, graph: KernelGraph) -> None:
         self.graph, self.flow = graph, Dataflow(graph)
         self._buffers: dict[int, int] = {}
@@ -108,42 +118,16 @@ class _Stager:
         return buffer
 
 
-@tile_level_pass
-def load_fragments(graph: KernelGraph) -> None:
-    """Run each product that has no matrix instruction on thread tiles, a few steps of K at a time.
-
-    c += A @ B   becomes   for step: a = A[:, step]; b = B[step, :]; c += a @ b
-    """
-    stager = _Stager(graph)
-    products = [op for op in stager.flow.find(ops.TensorContraction) if not graph.control[op].instruction]
-    if not products:
-        raise NotApplicable("no product is left for thread tiles")
-    for product in products:
-        for side in (0, 1):
-            stager.stage(product, side)
-    for product in products:
-        _loop_over_fragments(graph, product)
-
-
-def _loop_over_fragments(graph: KernelGraph, product: int) -> None:
-    payload, total = graph.control[product], graph.mapper.need(product, "dest")
-    buffers = [graph.mapper.need(product, role) for role in SIDES]
-    depth = graph.shape(buffers[0])[0 if payload.transposed[0] else 1]
-    step_depth = math.gcd(depth, _FRAGMENT_DEPTH)
-    step, loop = range_for(graph, depth // step_depth, "step")
-    runs, loads, indexer = [], [], Indexer(graph)
-    for side, (buffer, transposed) in enumerate(zip(buffers, payload.transposed, strict=True)):
-        outer = graph.shape(total)[side]
-        run = math.gcd(outer, _LONGEST_RUN * THREADS_ACROSS) // THREADS_ACROSS or 1
-        runs.append(run if indexer.contiguous_axis(buffer) == side ^ transposed else 1)
-        sizes = (step_depth, outer) if side else (outer, step_depth)
-        tile = graph.coordinates.add(dims.MacroTile(sizes, dtype=graph.coordinates[buffer].dtype, name=SIDES[side]))
-        origin = (ref(step) * step_depth, ZERO) if side ^ transposed else (ZERO, ref(step) * step_depth)
-        loads.append(add_op(graph, ops.LoadLDSTile(origin=origin, transposed=transposed), lds=buffer, tile=tile))
-        graph.mapper.connect(product, tile, SIDES[side])
-    update_dimension(graph, total, sub_tile_sizes=tuple(runs))
-    if payload.accumulate is FALSE:
-        insert_before(graph, product, [add_op(graph, ops.Assign(const(0.0)), dest=total)])
-    graph.control[product] = ops.TensorContraction(accumulate=TRUE)
-    append(graph, loop, loads)
-    wrap(graph, product, loop)
+def staged_load(flow: Dataflow, store: int) -> int | None:
+    """The load whose tile a store puts in a buffer, if it is one. Refuses it if it could not fill the buffer alone."""
+    graph = flow.graph
+    tile, buffer = (graph.mapper.need(store, role) for role in (dims.MacroTile, dims.LDS))
+    load = flow.definition(tile)
+    if not (load and isinstance(graph.control[load], ops.LoadTiled)):
+        return None
+    if (parameter := graph.parameter_of(graph.mapper.need(load, dims.User))).access is not Access.IN:
+        raise NotApplicable(f"{parameter.name} is also written")
+    used_here = all(flow.beside(store, op) and flow.rank[op] > flow.rank[store] for op in flow.readers[buffer])
+    if flow.writers[buffer] != [store] or not used_here or not flow.can_move(load, store):
+        raise NotApplicable(f"{graph.coordinates.describe(buffer)} is not simply filled and then used")
+    return load

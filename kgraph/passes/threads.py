@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any
 
 import numpy as np
 
-from kgraph.analysis.assumptions import Assumptions
 from kgraph.analysis.dataflow import Dataflow
 from kgraph.analysis.occupancy import REGISTERS_FOR_ADDRESSES, words_of
-from kgraph.analysis.registers import RegisterMaps
 from kgraph.analysis.shared import check_shared_limit, shared_memory
 from kgraph.errors import GraphError, LimitError, NotApplicable
 from kgraph.graph import dims, ops
-from kgraph.graph.expr import FALSE, ref, symbol
-from kgraph.graph.indexing import ELEMENT, LANE, Address, Indexer, at_position
+from kgraph.graph.expr import FALSE, ref
+from kgraph.graph.indexing import Indexer
 from kgraph.graph.kernel import KernelGraph
 from kgraph.graph.layouts import TileLayout
 from kgraph.passes.base import compute_threads, tile_level_pass, workitem
 from kgraph.passes.copies import lower_copy
-from kgraph.passes.matrix import lower_product
+from kgraph.passes.matrix import is_asynchronous, lower_product
+from kgraph.passes.widths import widen_access
 from kgraph.targets import target_of
-from kgraph.transforms.editing import add_op, append, detach, insert_after, insert_before, update_dimension, update_op
+from kgraph.transforms.editing import add_op, append, detach, insert_after, insert_before, update_dimension
 
 
 @tile_level_pass
@@ -45,18 +43,18 @@ def lower_to_threads(graph: KernelGraph) -> None:
     """
     flow, indexer = Dataflow(graph), Indexer(graph)
     _check_registers(flow, indexer)
-    for op in flow.find(ops.Transfer):
+    for op in flow.find((ops.Load, ops.Store)):
         if graph.control[op].registers is dims.MacroTile:
-            _widen_access(indexer, op)
+            widen_access(indexer, op)
     for op in flow.find(ops.Reduce):
         _add_exchanges(indexer, op)
     for op in flow.find(ops.TensorContraction):
-        if graph.control[op].instruction:
+        if is_asynchronous(graph, op):
             if not graph.control[op].queued:
                 raise GraphError(f"nothing waits for {graph.control.describe(op)}; run insert_waits first")
             lower_product(graph, op)
         elif isinstance(graph.coordinates[graph.mapper.need(op, "rhs")], dims.LDS):
-            raise GraphError(f"{graph.control.describe(op)} has no instruction; run load_fragments first")
+            raise GraphError(f"{graph.control.describe(op)} cannot read a buffer; run load_fragments first")
     for op in flow.find(ops.BulkCopy):
         lower_copy(graph, op)
     _elect_leaders(graph, graph.root)
@@ -85,46 +83,6 @@ def _check_registers(flow: Dataflow, indexer: Indexer) -> None:
             f"{names} would need {needed} registers in each of {compute_threads(graph)} threads; the limit on "
             f"{target.name} is {limit}. A tile with 1/{factor} of the elements would fit."
         )
-
-
-def _widen_access(indexer: Indexer, op: int) -> None:
-    graph, payload = indexer.graph, indexer.graph.control[op]
-    memory, tile = (graph.mapper.need(op, role) for role in (payload.memory, dims.MacroTile))
-    owner: Any = graph.parameter_of(memory) if payload.memory is dims.User else graph.coordinates[memory]
-    alignment = owner.storage.alignment if payload.memory is dims.User else owner.alignment
-    if owner.dtype is not graph.coordinates[tile].dtype or getattr(payload, "atomic", False) or owner.dtype.bits < 16:
-        return
-    layout, target, assumptions = TileLayout(indexer, tile), target_of(graph), Assumptions(graph.kernel)
-    address = indexer.transfer_address(op).substitute(at_position(layout.position))
-
-    index_registers = RegisterMaps(indexer).operands(op).values()
-
-    def in_runs(elements: int, lanes: int = 1) -> bool:
-        """Whether runs of this many registers, in this many neighbouring lanes, lie side by side, aligned."""
-        length = elements * lanes
-        if layout.registers % elements or alignment < length * owner.dtype.bytes:
-            return False
-        run, within = (
-            symbol(ELEMENT, lo=0, hi=layout.registers // elements - 1),
-            symbol("%within", lo=0, hi=elements - 1),
-        )
-        team, member = symbol(LANE, lo=0, hi=indexer.wave_size // lanes - 1), symbol("%member", lo=0, hi=lanes - 1)
-        starts, others = {ELEMENT: run * elements}, {ELEMENT: run * elements + within}
-        if any(number.substitute(starts) is not number.substitute(others) for number in index_registers):
-            return False
-        first = address.substitute({ELEMENT: run * elements, LANE: team * lanes})
-        each = address.substitute({ELEMENT: run * elements + within, LANE: team * lanes + member * (lanes > 1)})
-        first, each = (Address(*map(assumptions.applied_to, place)) for place in (first, each))
-        adjacent = (each.offset - first.offset - within - member * (lanes > 1) * elements).constant == 0
-        return adjacent and each.valid is first.valid and (first.offset % length).constant == 0
-
-    widths = [width // owner.dtype.bytes for width in target.access_widths if width > owner.dtype.bytes]
-    width = next((width for width in widths if in_runs(width)), 1)
-    pairs = isinstance(payload, ops.StoreLDSTile) and owner.dtype.bytes == width == 2 and layout.registers % 8 == 0
-    if pairs and target.stores_matrices and layout.replica.constant == 0 and in_runs(2, lanes=4):
-        update_op(graph, op, width=8, as_matrices=True)
-    else:
-        update_op(graph, op, width=width)
 
 
 def _add_exchanges(indexer: Indexer, op: int) -> None:

@@ -9,6 +9,7 @@ from kgraph.graph.expr import ref
 from kgraph.graph.kernel import KernelGraph
 from kgraph.passes.base import tile_level_pass
 from kgraph.passes.channels import add_channels, stages_of, steps_with, unsynchronised_copies
+from kgraph.passes.matrix import is_asynchronous
 from kgraph.passes.staging import SIDES, is_buffer
 from kgraph.transforms import for_loop_coords
 from kgraph.transforms.editing import add_op, append, copy_tree, detach, insert_after, insert_before, update_op
@@ -28,7 +29,7 @@ def insert_waits(graph: KernelGraph, overlap: bool = True) -> None:
         add_channels(flow, dict.fromkeys(copies, 1))
         flow = Dataflow(graph)
     products = [
-        op for op in flow.find(ops.TensorContraction) if graph.control[op].instruction and not graph.control[op].queued
+        op for op in flow.find(ops.TensorContraction) if is_asynchronous(graph, op) and not graph.control[op].queued
     ]
     if not products and not copies:
         raise NotApplicable("nothing asynchronous is left to wait for")

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from kgraph.analysis.dataflow import Dataflow
 from kgraph.errors import LimitError, NotApplicable, PassError
 from kgraph.graph import dims, edges, ops
-from kgraph.graph.expr import ONE, Expr, as_expr, ceil_div, minimum, ref, symbol
+from kgraph.graph.expr import FALSE, ONE, Expr, as_expr, ceil_div, minimum, ref, symbol
 from kgraph.graph.kernel import KernelGraph
 from kgraph.graph.parameters import MULTIPROCESSORS
 from kgraph.passes.base import Handle, check_count, named_dimension, tile_level_pass
 from kgraph.targets import target_of
+from kgraph.targets.records import MatrixInstruction
 from kgraph.transforms.editing import append, detach, update_dimension
 from kgraph.transforms.loops import Range, loop_over
 
-_GROUP = 128  # threads; every default is a multiple of it
+_GROUP = 128  # threads
+MOST_SUMS = 128  # in one thread
 
 
 @tile_level_pass
@@ -46,15 +49,24 @@ def distribute_workgroups(graph: KernelGraph, threads: int | None = None, reside
 
 
 def default_threads(graph: KernelGraph) -> int:
-    """A group of threads for each 64 rows of the first product; other kernels go by their tiles."""
-    products = [graph.shape(graph.mapper.need(op, "dest")) for op in graph.control.find(ops.TensorContraction)]
+    """As the first product and the accumulators need; other kernels go by their tiles."""
+    products = graph.control.find(ops.TensorContraction)
     if products:
-        return threads_for(products[0][0])
+        sums = {graph.mapper.need(op, "dest") for op in products if graph.control[op].accumulate is not FALSE}
+        units = target_of(graph).instructions_for(graph.coordinates[graph.mapper.need(products[0], "rhs")].dtype)
+        rows, columns = graph.shape(graph.mapper.need(products[0], "dest"))
+        return threads_for(units, rows, columns, sum(math.prod(graph.shape(tile)) for tile in sums))
     largest = max((math.prod(graph.shape(tile)) for tile in graph.coordinates.find(dims.MacroTile)), default=1)
     return _GROUP * min(8, 1 << (largest // 8192).bit_length())
 
 
-def threads_for(rows: int) -> int:
+def threads_for(units: Sequence[MatrixInstruction], rows: int, columns: int, sums: int = 0) -> int:
+    """Four wavefronts, or as many as the sums need or the tile has work for; or else a group for each 64 rows."""
+    for unit in (unit for unit in units if not unit.is_asynchronous):
+        most = 4 if max(sums, rows * columns) <= 4 * unit.threads * MOST_SUMS else 8
+        for waves in (most, 4, 2, 1):
+            if unit.groups(rows, columns, waves * unit.threads):
+                return waves * unit.threads
     return _GROUP * (2 if rows % 128 == 0 else 3 if rows == 192 else 1)
 
 
@@ -134,6 +146,18 @@ def remap_workgroups(
         coordinates.add(edges.Flatten(), digits, [tile])
         digits = [source_of(tile, "dealt", dealt)]
     coordinates.relink(numbering, inputs=digits)
+
+
+@tile_level_pass
+def remap_for_dies(graph: KernelGraph) -> Any:
+    """Give each die of a chip (an XCD) a run of neighbouring tiles, since each has an L2 cache of its own.
+
+    tile = id   becomes   tile = id % dies * (tiles / dies) + id // dies
+    """
+    target = target_of(graph)
+    if target.dies == 1:
+        raise NotApplicable(f"{target.name} has one L2 cache")
+    return remap_workgroups(graph, interleave=target.dies)
 
 
 @tile_level_pass

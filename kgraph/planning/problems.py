@@ -12,14 +12,14 @@ from kgraph.planning.gemm import planner as gemm
 from kgraph.planning.gemm.choice import Wishes
 from kgraph.planning.gemm.space import Forced, Space, space_of
 from kgraph.planning.plan import Plan
-from kgraph.targets import DEFAULT_TARGET, get_target
+from kgraph.runtime.driver import chosen_target
 
 Problem = Gemm | Conv
 
 
 def candidates(problem: Problem, target: str | None = None) -> Space:
     """Every kernel that `kg.plan` would consider."""
-    hardware = get_target(target or DEFAULT_TARGET)
+    hardware = chosen_target(target)
     work = gemm.workload(problem, hardware) if isinstance(problem, Gemm) else conv.workload(problem, hardware)
     return space_of(work, hardware, Forced())
 
@@ -27,7 +27,7 @@ def candidates(problem: Problem, target: str | None = None) -> Space:
 def plan_problem(
     problem: Problem, target: str | None, wishes: Wishes, storage: Mapping[str, Storage] | None = None
 ) -> Plan:
-    hardware = get_target(target or DEFAULT_TARGET)
+    hardware = chosen_target(target)
     if isinstance(problem, Gemm):
         return gemm.plan_gemm(problem, hardware, wishes, storage)
     return conv.plan_conv(problem, hardware, wishes, storage)

@@ -1,9 +1,16 @@
-"""NVRTC, behind a disk cache that processes can share. It needs no GPU."""
+"""NVRTC and clang, behind a disk cache that processes can share. They need no GPU."""
 
 from __future__ import annotations
 
 import hashlib
+import os
 import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -11,12 +18,19 @@ from kgraph.errors import ToolError, require
 from kgraph.files import read_cached, write_cached
 
 CUDA_EXTRA = "'kgraph-toolkit[cuda]'"
+CLANG_VARIABLE = "KGRAPH_CLANG"
 _CACHE_FORMAT = 1
-_OPTIONS = (
+_NVRTC_OPTIONS = (
     "--ptxas-options=-v",  # puts registers and spills in the log
     "--no-cache",  # a hit in the driver's own cache would leave that log empty
     "--diag-suppress=177,549,550",  # unused and unset variables
 )
+_CLANG_OPTIONS = (
+    *("-x", "hip", "--offload-device-only", "--no-gpu-bundle-output", "-nogpuinc", "-nogpulib", "-O3", "-std=c++17"),
+    *("-Rpass-analysis=kernel-resource-usage", "-fno-caret-diagnostics"),  # puts registers and spills in the log
+)
+_CLANGS = (*(f"clang-{version}" for version in range(25, 18, -1)), "amdclang++", "hipcc", "clang")
+_INSTALL_CLANG = "install ROCm, or clang 22 and its linker (apt-get install clang-22 lld-22)"
 
 
 class Binary(NamedTuple):
@@ -26,15 +40,69 @@ class Binary(NamedTuple):
     @property
     def registers(self) -> int:
         """For each thread, at launch."""
-        return self._figure(r"Used (\d+) registers")
+        return sum(map(self._figure, (r"Used (\d+) registers", r" VGPRs: (\d+)", r" AGPRs: (\d+)")))
 
     @property
     def spilled_bytes(self) -> int:
         """What a thread keeps in local memory: spilled registers, and arrays that did not stay in registers."""
-        return max(self._figure(r"(\d+) bytes spill stores"), self._figure(r"(\d+) bytes stack frame"))
+        return max(
+            map(self._figure, (r"(\d+) bytes spill stores", r"(\d+) bytes stack frame", r"ScratchSize.*: (\d+)"))
+        )
 
     def _figure(self, pattern: str) -> int:
-        return max(map(int, re.findall(pattern, self.log)))
+        return max(map(int, re.findall(pattern, self.log)), default=0)
+
+
+def _cached(build: Callable[[], Binary], *inputs: object) -> Binary:
+    name = f"{hashlib.sha256(repr((_CACHE_FORMAT, *inputs)).encode()).hexdigest()}.kernel"
+    if stored := read_cached(name):
+        log, _, code = stored.partition(b"\0")
+        return Binary(code, log.decode())
+    binary = build()
+    write_cached(name, binary.log.encode() + b"\0" + binary.code)
+    return binary
+
+
+def compile_hip(source: str, architecture: str, assembly: bool = False) -> Binary:
+    """A code object, or its assembly."""
+    clang, options = find_clang(), [f"--offload-arch={architecture}", *_CLANG_OPTIONS, *["-S"] * assembly]
+
+    def build() -> Binary:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "kernel.hip").write_text(source)
+            done = _run(clang, *options, "kernel.hip", "-o", "kernel.out", cwd=folder)
+            if done.returncode:
+                raise ToolError(
+                    f"{clang} could not compile for {architecture}; if it is old, {_INSTALL_CLANG}:\n{done.stderr}"
+                )
+            return Binary(Path(folder, "kernel.out").read_bytes(), done.stderr)
+
+    return _cached(build, _version_of(clang), options, source)
+
+
+def find_clang() -> str:
+    if named := os.environ.get(CLANG_VARIABLE):
+        if found := shutil.which(named):
+            return str(Path(found).absolute())
+        raise ToolError(f"{CLANG_VARIABLE} names {named}, which is not a program")
+    path = os.pathsep.join([*os.get_exec_path(), str(Path(os.environ.get("ROCM_PATH", "/opt/rocm"), "bin"))])
+    for found in filter(None, (shutil.which(name, path=path) for name in _CLANGS)):
+        return found
+    raise ToolError(
+        f"compiling HIP needs clang or hipcc: {_INSTALL_CLANG}, or set {CLANG_VARIABLE}. kg.emit needs neither"
+    )
+
+
+@cache
+def _version_of(clang: str) -> str:
+    return _run(clang, "--version").stdout
+
+
+def _run(*command: str, cwd: str | None = None) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(command, cwd=cwd, capture_output=True, text=True, errors="replace", check=False)
+    except OSError as error:
+        raise ToolError(f"cannot run {command[0]}: {error}") from None
 
 
 def compile_cuda(source: str, architecture: str) -> Binary:
@@ -43,15 +111,8 @@ def compile_cuda(source: str, architecture: str) -> Binary:
         _, *version = nvrtc.nvrtcVersion()
     except Exception as error:  # the bindings load the library on first use, and raise their own kinds of error
         raise ToolError(f"compiling CUDA needs the NVRTC library: pip install {CUDA_EXTRA}") from error
-    options = [f"-arch={architecture}", *_OPTIONS]
-    key = hashlib.sha256(repr((_CACHE_FORMAT, version, options, source)).encode()).hexdigest()
-    name = f"{key}.kernel"
-    if stored := read_cached(name):
-        log, _, code = stored.partition(b"\0")
-        return Binary(code, log.decode())
-    binary = _run_nvrtc(nvrtc, source, options)
-    write_cached(name, binary.log.encode() + b"\0" + binary.code)
-    return binary
+    options = [f"-arch={architecture}", *_NVRTC_OPTIONS]
+    return _cached(lambda: _run_nvrtc(nvrtc, source, options), version, options, source)
 
 
 def _run_nvrtc(nvrtc: ModuleType, source: str, options: list[str]) -> Binary:

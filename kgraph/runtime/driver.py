@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from types import ModuleType
 from typing import Any
 
 from kgraph.dtypes import DType
-from kgraph.errors import ToolError, require
+from kgraph.errors import KGraphError, ToolError, require
 from kgraph.graph.descriptors import TensorMap
 from kgraph.runtime.compiler import CUDA_EXTRA
+from kgraph.targets import DEFAULT_TARGET, get_target, target_for
+from kgraph.targets.records import Target
 
 TENSOR_MAP_BYTES = 128
 _MAP_TYPES = {DType.F16: "FLOAT16", DType.BF16: "BFLOAT16", DType.F32: "FLOAT32", DType.I32: "INT32"}
@@ -25,7 +28,10 @@ def cuda() -> ModuleType:
     try:
         checked(driver.cuInit(0))
     except Exception as error:  # the bindings load the library on first use, and raise their own kinds of error
-        raise ToolError(f"no usable NVIDIA driver ({error}); NumPy arrays run in the simulator instead") from error
+        raise ToolError(
+            f"no usable NVIDIA driver ({error}); NumPy arrays run in the simulator instead, and `kgraph emit` writes "
+            "a program for an AMD GPU"
+        ) from error
     return driver
 
 
@@ -40,10 +46,23 @@ class Device:
         driver = cuda()
         self._handle = checked(driver.cuDeviceGet(ordinal))
         self.name = checked(driver.cuDeviceGetName(128, self._handle)).partition(b"\0")[0].decode()
-        self.target = f"sm_{self._attribute('COMPUTE_CAPABILITY_MAJOR')}{self._attribute('COMPUTE_CAPABILITY_MINOR')}"
+        major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+        self._capability, self.architecture = 10 * major + minor, f"sm_{major}{minor}"
+        self.shared_bytes = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
         self.memory_bytes = checked(driver.cuDeviceTotalMem(self._handle))
-        self.context = checked(driver.cuDevicePrimaryCtxRetain(self._handle))  # the one that PyTorch and CuPy use
+
+    @cached_property
+    def context(self) -> Any:
+        """The one that PyTorch and CuPy use."""
+        return checked(cuda().cuDevicePrimaryCtxRetain(self._handle))
+
+    def runs(self, target: Target) -> bool:
+        return target.runs_on(self._capability)
+
+    @property
+    def target(self) -> str:
+        return target_for(self._capability, self.shared_bytes).name
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(cuda().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -75,6 +94,26 @@ class Device:
 
 
 device = cache(Device)
+
+
+@cache
+def gpu_present() -> Device | None:
+    """The first GPU, if kgraph has a target for it."""
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")  # far quicker than the bindings
+        return device(0) if device(0).target else None
+    except (OSError, KGraphError):
+        return None
+
+
+def chosen_target(name: str | None) -> Target:
+    """The target of this name; or else that of the GPU that is present; or else the default.
+
+    If that GPU would run it, the record has that GPU's multiprocessors.
+    """
+    gpu = gpu_present()
+    target = get_target((gpu.target if gpu else DEFAULT_TARGET) if name is None else name)
+    return target.with_multiprocessors(gpu.multiprocessors) if gpu and gpu.runs(target) else target
 
 
 def launch_early(function: Any, *arguments: Any) -> tuple[Any, ...]:

@@ -17,7 +17,7 @@ from kgraph.errors import ArgumentError, LimitError
 from kgraph.graph.expr import INT32_MAX
 from kgraph.graph.indexing import Indexer
 from kgraph.graph.kernel import KernelGraph
-from kgraph.runtime.compiler import Binary, compile_cuda
+from kgraph.runtime.compiler import Binary, compile_cuda, compile_hip
 from kgraph.runtime.driver import Device, TensorMapEncoder, checked, cuda, launch_early
 from kgraph.targets import target_of
 
@@ -42,16 +42,25 @@ class Executable:
 
     @cached_property
     def binary(self) -> Binary:
-        return compile_cuda(self.source, self.target.architecture)
+        compile_source = compile_hip if self.target.language == "hip" else compile_cuda
+        return compile_source(self.source, self.target.architecture)
 
     def function(self, device: Device) -> Any:
-        if device.target != self.target.name:
+        """A kernel for an earlier card is compiled again, for this one."""
+        if not device.runs(self.target):
             raise ArgumentError(
-                f"this kernel is for {self.target.name}, but the arrays are on {device.name} ({device.target}); "
-                "NumPy arrays run in the simulator"
+                f"this kernel is for {self.target.name}, but the arrays are on {device.name} ({device.architecture}); "
+                f"use target={device.target!r}. NumPy arrays run in the simulator, for any target"
+            )
+        if self.shared_bytes > device.shared_bytes:
+            raise LimitError(
+                f"this kernel needs {self.shared_bytes // 1024} KiB of shared memory, and {device.name} has "
+                f"{device.shared_bytes // 1024} KiB; use target={device.target!r}"
             )
         if device not in self._functions:
-            self._functions[device] = device.load(self.binary.code, self._entry, self.shared_bytes)
+            own = device.architecture == self.target.name
+            binary = self.binary if own else compile_cuda(self.source, device.architecture)
+            self._functions[device] = device.load(binary.code, self._entry, self.shared_bytes)
         return self._functions[device]
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from kgraph.dtypes import ARITHMETIC
-from kgraph.graph import dims
+from kgraph.graph import dims, ops
 from kgraph.sim.findings import FindingKind
 from kgraph.sim.memory import NOBODY, Accessor
 from kgraph.sim.state import Threads
@@ -16,14 +16,23 @@ from kgraph.sim.state import Threads
 class Access:
     """One operation's access to the elements at `offsets` in a User or an LDS, where `valid` holds.
 
-    With `unit`, the agent of an asynchronous unit, it lasts until somebody has waited for that agent.
+    With `unit`, the agent of an asynchronous unit, it lasts until somebody has waited for that agent. One that
+    is `copied` by the threads lasts until each has waited for its copy queue, and has then come to a barrier.
     """
 
-    def __init__(self, threads: Threads, memory: int, offsets: Any, valid: Any = True, unit: int | None = None) -> None:
+    def __init__(
+        self,
+        threads: Threads,
+        memory: int,
+        offsets: Any,
+        valid: Any = True,
+        unit: int | None = None,
+        copied: bool = False,
+    ) -> None:
         launch = threads.launch
         self._threads, self._unit, self._payload = threads, unit, launch.graph.coordinates[memory]
         self._tensor = launch.tensors[self._payload.name] if isinstance(self._payload, dims.User) else None
-        self._tag, self._shape = memory, np.shape(offsets)
+        self._tag, self._shape, self._copied = memory, np.shape(offsets), copied
         by_lane = launch.per_thread and unit is None
         self._chosen = None if np.all(valid) else np.broadcast_to(valid, self._shape)
         self._offsets = self._select(offsets)
@@ -83,7 +92,10 @@ class Access:
         common = threads.time, threads.workgroup.start
         if self._unit is None:
             waves = self._ids // launch.wave_size
-            return Accessor(*common, self._ids, waves, threads.workgroup.clocks, waves)
+            queues = launch.queue_agents[ops.Queue.COPY] * self._copied
+            if self._copied:
+                threads.workgroup.last_issued |= dict.fromkeys((queues + threads.waves).tolist(), threads.time)
+            return Accessor(*common, self._ids, queues + waves, threads.workgroup.clocks, waves, self._copied)
         clock = threads.workgroup.clocks[threads.waves].min(axis=0)
         fenced = None
         if launch.per_thread and not self._tensor:

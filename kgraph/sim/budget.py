@@ -68,5 +68,6 @@ def _own_seconds(launch: Launch, op: int) -> float:
     links = [link for link in graph.mapper.of_op(op) if link.role in (*payload.reads, *payload.writes)]
     sizes = [math.prod(graph.shape(link.dimension)) for link in links]
     products = math.sqrt(math.prod(sizes)) if isinstance(payload, ops.TensorContraction) else 0
-    per_product = _SECONDS_PER_ELEMENT / 4 if launch.per_thread else _SECONDS_PER_PRODUCT
+    on_thread_tiles = launch.per_thread and not getattr(payload, "instruction", None)
+    per_product = _SECONDS_PER_ELEMENT / 4 if on_thread_tiles else _SECONDS_PER_PRODUCT
     return max(sizes, default=0) * _SECONDS_PER_ELEMENT / (1 if launch.per_thread else 4) + products * per_product

@@ -18,6 +18,7 @@ from kgraph.sim.synchronisation import queue_agent
 from kgraph.sim.transfers import whole_tile
 from kgraph.targets import target_of
 from kgraph.targets.lanemap import LaneMap
+from kgraph.targets.records import MatrixInstruction
 
 
 def _issue(threads: Threads, tile: int, accumulator: bool) -> np.ndarray:
@@ -51,7 +52,9 @@ def _contraction(op: ops.TensorContraction, threads: Threads) -> None:
             values = _issue(threads, tag, accumulator=False) if op.queued else threads.read(tag)
         return values.T if transposed else values
 
-    if threads.launch.per_thread:
+    if threads.launch.per_thread and op.instruction:
+        product = _multiply_fragments(threads, target_of(threads.launch.graph).instruction(op.instruction))
+    elif threads.launch.per_thread:
         product = multiply_thread_tiles(threads)
     else:
         product = operand("lhs", op.transposed[0]) @ operand("rhs", op.transposed[1])
@@ -80,6 +83,30 @@ def _flat_positions(lane_map: LaneMap, threads: int) -> np.ndarray:
     return flat
 
 
+def _multiply_fragments(threads: Threads, instruction: MatrixInstruction) -> np.ndarray:
+    """Only the instruction's own lane maps say what a register holds; the tiles' layouts have no say."""
+    size, graph = instruction.threads, threads.launch.graph
+    if threads.active is not None and np.any(threads.active.reshape(-1, size).sum(1) % size):
+        raise GraphError(f"{threads.me()[2]} must be run by {size} threads together")
+    rows, columns, steps = threads.launch.prepared(
+        threads.op, lambda: threads.launch.registers.blocks(threads.op, instruction)
+    )
+
+    def matrices(side: int, blocks: int) -> np.ndarray:
+        """[wavefront, row or column, k], from [thread, register]."""
+        lane_map = instruction.operand(side)
+        held = threads.read(graph.mapper.need(threads.op, ("lhs", "rhs")[side]))
+        held = held.reshape(-1, size, blocks, steps, lane_map.registers).transpose(0, 2, 3, 1, 4)
+        placed = held.reshape(*held.shape[:3], -1)[..., np.argsort(_flat_positions(lane_map, size), axis=None)]
+        placed = placed.reshape(-1, blocks, steps, *lane_map.shape).transpose(0, 1, 3, 2, 4)
+        return placed.reshape(len(held), -1, steps * instruction.k)
+
+    product = matrices(0, rows) @ matrices(1, columns).transpose(0, 2, 1)
+    product = product.reshape(-1, rows, instruction.m, columns, instruction.n).transpose(0, 1, 3, 2, 4)
+    spread = product.reshape(len(product), rows * columns, -1)[..., _flat_positions(instruction.accumulator, size)]
+    return spread.transpose(0, 2, 1, 3).reshape(len(threads.ids), -1)
+
+
 @execute.register
 def _multiply(op: ops.Multiply, threads: Threads) -> None:
     launch = threads.launch
@@ -101,9 +128,8 @@ def _multiply(op: ops.Multiply, threads: Threads) -> None:
     else:
         first, lhs = threads.scalar(op.lhs), np.empty((instruction.m, instruction.k), np.float32)
         held = _issue(threads, threads.dimension("lhs"), accumulator=False)
-        lhs.flat[_flat_positions(instruction.lhs, instruction.threads)] = held[
-            :, first : first + instruction.lhs.registers
-        ]
+        lane_map = instruction.operand(0)
+        lhs.flat[_flat_positions(lane_map, instruction.threads)] = held[:, first : first + lane_map.registers]
     product = lhs @ from_buffer("rhs", op.rhs, instruction.n).T
     first = threads.scalar(op.first_accumulator)
     registers = np.s_[:, first : first + instruction.accumulator.registers]

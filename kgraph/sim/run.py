@@ -143,7 +143,7 @@ def _run_workgroup(launch: Launch, index: tuple[int, ...], deadline: float) -> b
         if time.monotonic() > deadline:
             raise LimitError(f"the simulation ran out of time at {ready.me()[2]}; does its loop end? See max_seconds=")
     for agent, issued in workgroup.last_issued.items():
-        if workgroup.clocks[:, agent].max() < issued:
+        if max(workgroup.clocks[:, agent].max(), workgroup.landed[agent]) < issued:
             text = "{} may still be running when its workgroup ends and gives up {address}"
             launch.report(FindingKind.RACE, text, launch.who(issued), address="its shared memory")
     return True

@@ -52,7 +52,7 @@ class Launch:
         self.events = [Event(0, (), 0)]  # by time
         self.findings: dict[tuple[Any, ...], Finding] = {}
         self._prepared: dict[Any, Any] = {}
-        # Agents: the wavefronts, their two queues, their fenced writes, and each slot of each barrier.
+        # Agents: the wavefronts, their queues, their fenced writes, and each slot of each barrier.
         self.queue_agents = {queue: self.waves * (number + 1) for number, queue in enumerate(ops.Queue)}
         self.reading_agents = self.fenced_agents = self.waves * (len(ops.Queue) + 1)
         barriers = [
@@ -104,6 +104,7 @@ class Workgroup:
         self.index, self.start = index, len(launch.events)
         self.shared = Memory(-(-launch.shared.total // launch.cell_bytes), launch.reading_agents)
         self.clocks = np.zeros((launch.waves, launch.agents), np.int32)
+        self.landed = np.zeros(launch.agents, np.int32)  # by copy queue: what the next barrier makes visible
         self.barriers: dict[tuple[int, int], Phase] = {}  # by the team's first thread and size
         self.barrier_slots: dict[tuple[int, int], BarrierSlot] = {}
         self.last_issued: dict[int, int] = {}  # each asynchronous agent's latest time

@@ -23,6 +23,8 @@ def _publish(threads: Threads, wave: int, phase: Phase) -> None:
     clocks = threads.workgroup.clocks
     clocks[wave, wave] = threads.time
     np.maximum(phase.clock, clocks[wave], out=phase.clock)
+    copies = threads.launch.queue_agents[ops.Queue.COPY] + wave
+    phase.clock[copies] = max(phase.clock[copies], threads.workgroup.landed[copies])
 
 
 def _acquire(threads: Threads, clock: np.ndarray) -> None:
@@ -61,7 +63,10 @@ def _commit(op: ops.Commit, threads: Threads) -> None:
 def _wait(op: ops.Wait, threads: Threads) -> None:
     groups = threads.groups[op.queue]
     if (finished := len(groups) - op.pending) > 0:
-        threads.workgroup.clocks[threads.waves, queue_agent(threads, op.queue)] = groups[finished - 1]
+        if op.queue is ops.Queue.COPY:  # a lane has waited for its own copies only, so none may be read yet
+            threads.workgroup.landed[threads.launch.queue_agents[op.queue] + threads.waves] = groups[finished - 1]
+        else:
+            threads.workgroup.clocks[threads.waves, queue_agent(threads, op.queue)] = groups[finished - 1]
         del groups[:finished]
 
 

@@ -11,7 +11,7 @@ from kgraph.errors import GraphError
 from kgraph.graph import dims, ops
 from kgraph.graph.descriptors import swizzled
 from kgraph.graph.evaluate import evaluate
-from kgraph.graph.indexing import at_position, positions
+from kgraph.graph.indexing import Address, at_position, positions
 from kgraph.sim.access import Access
 from kgraph.sim.arithmetic import operands, set_tile
 from kgraph.sim.findings import FindingKind
@@ -21,34 +21,46 @@ from kgraph.sim.synchronisation import barrier_slot, count_bytes, queue_agent
 
 
 def _transfer(op: ops.Transfer, threads: Threads) -> Access:
+    address = threads.launch.prepared(threads.op, lambda: threads.launch.indexer.transfer_address(threads.op))
+    return Access(threads, threads.dimension(op.memory), *_elements(op, threads, address))
+
+
+def _elements(op: ops.Transfer, threads: Threads, address: Address) -> tuple[np.ndarray, Any]:
+    """The offset of each element that the threads move, and whether they do."""
     launch, tile = threads.launch, threads.dimension(op.registers)
-    address = launch.prepared(threads.op, lambda: launch.indexer.transfer_address(threads.op))
     place, shape = operands(threads, tile), threads.register_shape(tile)
-    offsets, valid = (
-        np.broadcast_to(threads.evaluate(address.offset, place), shape),
-        threads.evaluate(address.valid, place),
-    )
+    offsets = np.broadcast_to(threads.evaluate(address.offset, place), shape)
+    valid = threads.evaluate(address.valid, place)
     if launch.per_thread and op.width > 1:
         offsets, valid = _as_vectors(op, threads, offsets, np.broadcast_to(valid, shape))
-    if launch.per_thread and isinstance(op, ops.Store) and op.registers is dims.MacroTile:
+    if launch.per_thread and not isinstance(op, ops.Load) and op.registers is dims.MacroTile:
         valid = valid & (evaluate(launch.registers.layout(tile).replica, threads.values) == 0)
-    return Access(
-        threads, threads.dimension(op.memory), offsets, valid if threads.active is None else valid & threads.active
-    )
+    return offsets, valid if threads.active is None else valid & threads.active
 
 
 def _as_vectors(op: ops.Transfer, threads: Threads, offsets: np.ndarray, valid: np.ndarray) -> tuple[Any, Any]:
     """The hardware is given one address, and one predicate, for each run of elements."""
-    lanes, elements = (4, 2) if getattr(op, "as_matrices", False) else (1, op.width)
     lane, element = np.ogrid[: offsets.shape[0], : offsets.shape[1]]
-    first = lane - lane % lanes, element - element % elements
+    if getattr(op, "turned", False):
+        first, within = (lane - lane % 32 // 4 * 4, element), lane % 32 // 4
+    else:
+        lanes = 4 if op.as_matrices else 1
+        own = op.width // lanes
+        first, within = (lane - lane % lanes, element - element % own), lane % lanes * own + element % own
     starts, valid = offsets[first], valid[first]
-    if (misaligned := valid & (starts % (lanes * elements) != 0)).any():
+    if (misaligned := valid & (starts % op.width != 0)).any():
         thread, register = np.argwhere(misaligned)[0]
-        text = f"{{}} accesses {lanes * elements} elements at {{address}}, which is not aligned"
+        text = f"{{}} accesses {op.width} elements at {{address}}, which is not aligned"
         me, address = threads.me(int(threads.ids[thread])), f"offset {starts[thread, register]}"
         threads.launch.report(FindingKind.OUT_OF_BOUNDS, text, me, address=address)
-    return starts + lane % lanes * elements + element % elements, valid
+    return starts + within, valid
+
+
+@execute.register
+def _load_asynchronously(op: ops.LoadTileAsync, threads: Threads) -> None:
+    launch, values = threads.launch, _transfer(op, threads).read()
+    address = launch.prepared(("buffer", threads.op), lambda: launch.indexer.buffer_address(threads.op))
+    Access(threads, threads.dimension(dims.LDS), *_elements(op, threads, address), copied=True).write(values)
 
 
 @execute.register

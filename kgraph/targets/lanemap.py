@@ -80,13 +80,25 @@ class LaneMap:
             axes.append(kept)
         return LaneMap.of(*axes)
 
-    def repeated(self, shape: tuple[int, ...], groups: tuple[int, int], group_threads: int) -> LaneMap:
-        """Cover `shape` with copies of this map: by `groups` of threads along one axis, then by more registers."""
-        rows, columns = (size // (own * count) for size, own, count in zip(shape, self.shape, groups, strict=True))
+    def repeated(self, shape: tuple[int, ...], down: Digit, across: Digit) -> LaneMap:
+        """Cover `shape` with copies of this map: by groups of threads `down` and `across`, then by more registers."""
+        rows, columns = shape[0] // (self.shape[0] * down.size), shape[1] // (self.shape[1] * across.size)
         return LaneMap.of(
-            (register(rows, self.registers * columns), thread(groups[0], group_threads), *self.axes[0]),
-            (register(columns, self.registers), thread(groups[1], group_threads), *self.axes[1]),
+            (register(rows, self.registers * columns), down, *self.axes[0]),
+            (register(columns, self.registers), across, *self.axes[1]),
         )
+
+    @property
+    def run(self) -> int:
+        """How many neighbours along a row a thread holds."""
+        return self.axes[1][-1].size if self.axes[1] and self.axes[1][-1].source == "register" else 1
+
+    def in_runs(self, run: int) -> LaneMap:
+        """With the columns dealt out to the same threads, `run` at a time; and more columns, if that takes them."""
+        if run == self.run:
+            return self
+        lanes = [digit for digit in self.axes[1] if digit.source == "thread"]
+        return self.with_axis(1, (register(self.registers // run, run), *lanes, register(run)))
 
 
 def _merged(digits: Iterable[Digit]) -> tuple[Digit, ...]:

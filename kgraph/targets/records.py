@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Literal
 
-from kgraph.dtypes import DType
-from kgraph.errors import GraphError
+from kgraph.dtypes import TENSOR_DTYPES, DType
+from kgraph.errors import ArgumentError, GraphError
 from kgraph.targets.lanemap import LaneMap
+
+Shape = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
 class MatrixInstruction:
-    """accumulator (m x n, fp32) += lhs (m x k) @ rhs (k x n), by `threads` threads together."""
+    """accumulator (m x n, fp32) += lhs (m x k) @ rhs (k x n), by `threads` threads together.
+
+    One that takes its right operand from shared memory is asynchronous. Both operands' maps have K as their columns.
+    """
 
     name: str
     m: int
@@ -22,18 +29,36 @@ class MatrixInstruction:
     threads: int
     accumulator: LaneMap
     lhs_in_registers: LaneMap | None
-    transposes: bool = True  # it can also read an operand that is contiguous across K
+    rhs_in_registers: LaneMap | None = None
+    transposes: bool = True  # it can also read a buffer that is contiguous across K
 
     @property
-    def lhs(self) -> LaneMap:
-        if self.lhs_in_registers is None:
-            raise GraphError(f"{self.name} takes both its operands from shared memory")
-        return self.lhs_in_registers
+    def shape(self) -> Shape:
+        return self.m, self.n, self.k
 
-    def groups(self, rows: int, threads: int) -> tuple[int, int]:
-        """How a product's groups of threads stand: down its rows if those are enough, else across its columns."""
-        count = threads // self.threads
-        return (1, count) if rows % (self.m * count) else (count, 1)
+    @property
+    def is_asynchronous(self) -> bool:
+        return self.rhs_in_registers is None
+
+    def operand(self, side: int) -> LaneMap:
+        lane_map = (self.lhs_in_registers, self.rhs_in_registers)[side]
+        if lane_map is None:
+            raise GraphError(f"{self.name} takes its {('left', 'right')[side]} operand from shared memory")
+        return lane_map
+
+    def groups(self, rows: int, columns: int, threads: int, by_rows: bool = False) -> tuple[int, int] | None:
+        """How many groups of threads stand down a product, and across it; or None, if they cannot share it equally.
+
+        Those that load their own operands load the least for a square share. `by_rows` prefers whole rows.
+        """
+        count = 0 if threads % self.threads else threads // self.threads
+        grids = [(down, count // down) for down in range(count, 0, -1) if count % down == 0]
+        grids = [
+            (down, across) for down, across in grids if not (rows % (self.m * down) or columns % (self.n * across))
+        ]
+        if not (by_rows or self.is_asynchronous):
+            grids.sort(key=lambda grid: rows // grid[0] + columns // grid[1])
+        return grids[0] if grids else None
 
 
 @dataclass(frozen=True)
@@ -58,6 +83,15 @@ class Multiprocessor:
 
 
 @dataclass(frozen=True)
+class Banks:
+    """Shared memory's banks, each 4 bytes wide."""
+
+    count: int
+    pairs_lanes: bool = False  # a wide load serves twice as many lanes, if they agree in pairs
+    wide_load_order: tuple[int, ...] = ()  # in which a 16-byte load serves the fours of each 32 lanes
+
+
+@dataclass(frozen=True)
 class Rates:
     """The maker's peak figures for the whole chip, for each second."""
 
@@ -65,26 +99,35 @@ class Rates:
     vector_flops: float  # of f32
     dram_bytes: float
     shared_bytes: float
+    f32_matrix_flops: float = 0
+
+    def on_matrix_units(self, dtype: DType) -> float:
+        return self.f32_matrix_flops if dtype is DType.F32 else self.matrix_flops * 2 / dtype.bytes
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Target:
     name: str
     architecture: str  # the compiler's name for it
     language: Literal["cuda", "hip"]
     wave_size: int
-    max_threads: int
+    max_threads: int = 1024
     multiprocessors: int
+    dies: int = 1  # each has its own L2 cache, and they take workgroups in turn
     shared_bytes: int  # for one workgroup
     registers: int  # for one workgroup
     registers_per_thread: int
-    access_widths: tuple[int, ...]  # bytes, widest first
-    instructions: dict[str, MatrixInstruction]
-    copy_engine: CopyEngine | None
-    role_threads: int | None  # the group of threads that can trade registers with other groups
-    stores_matrices: bool
-    starts_launches_early: bool  # a kernel can start, and then wait, while the one before it ends
-    banks: int  # of shared memory, each 4 bytes wide
+    access_widths: tuple[int, ...] = (16, 8, 4, 2)  # bytes, widest first
+    instructions: dict[str, MatrixInstruction]  # those that are preferred first
+    lacks: tuple[DType, ...] = ()
+    copy_engine: CopyEngine | None = None
+    copy_widths: tuple[int, ...] = ()  # bytes that a thread can copy to shared memory, without waiting
+    role_threads: int | None = None  # the group of threads that can trade registers with other groups
+    loads_matrices: bool = False
+    stores_matrices: bool = False
+    starts_launches_early: bool = False  # a kernel can start, and then wait, while the one before it ends
+    since: int | None = None  # its kernels run on every NVIDIA card from this compute capability on
+    banks: Banks
     sector_bytes: int  # the least that is moved to or from a tensor
     multiprocessor: Multiprocessor
     rates: Rates
@@ -93,6 +136,50 @@ class Target:
         if name not in self.instructions:
             raise GraphError(f"{self.name} has no matrix instruction {name!r}")
         return self.instructions[name]
+
+    def instructions_for(self, dtype: DType, shape: Shape | None = None) -> list[MatrixInstruction]:
+        """All of them, or the one of a `shape`, which is refused if there is none."""
+        typed = [instruction for instruction in self.instructions.values() if instruction.dtype is dtype]
+        nearest = self.nearest_instruction(dtype, shape) if shape else None
+        if shape is None or (nearest and nearest.shape == shape):
+            return [nearest] if nearest else typed
+        other = nearest or self.nearest_instruction(DType.F16, shape)
+        raise ArgumentError(
+            f"{self.name} has no {' x '.join(map(str, shape))} matrix instruction for {dtype}"
+            + (f"; the nearest is {other.shape}, for {other.dtype}" if other else "")
+        )
+
+    def nearest_instruction(self, dtype: DType, shape: Shape) -> MatrixInstruction | None:
+        def distance(instruction: MatrixInstruction) -> float:
+            return sum(abs(math.log(own / wanted)) for own, wanted in zip(instruction.shape, shape, strict=True))
+
+        return min(self.instructions_for(dtype), key=distance, default=None)
+
+    @property
+    def loads_fragments(self) -> bool:
+        """Whether its matrix instructions take both operands from registers."""
+        return not any(instruction.is_asynchronous for instruction in self.instructions.values())
+
+    def runs_on(self, capability: int) -> bool:
+        return self.name == f"sm_{capability}" or (self.since is not None and capability >= self.since)
+
+    @cache  # noqa: B019 - records live for ever, and are compared by identity
+    def with_multiprocessors(self, count: int) -> Target:
+        """The same chip, cut to another size."""
+        scaled = {n: x * count / self.multiprocessors for n, x in vars(self.rates).items() if n != "dram_bytes"}
+        return (
+            self
+            if count == self.multiprocessors
+            else replace(self, multiprocessors=count, rates=replace(self.rates, **scaled))
+        )
+
+    def check_dtype(self, dtype: DType) -> None:
+        if dtype in self.lacks:
+            have = ", ".join(each for each in TENSOR_DTYPES if each not in self.lacks)
+            raise ArgumentError(
+                f"{self.name} has no {dtype} ({dtype.numpy.name}); the nearest is f16, which holds each of its values "
+                f"exactly. It has {have}"
+            )
 
     def __repr__(self) -> str:
         return f"<Target {self.name}>"

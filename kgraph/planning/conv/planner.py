@@ -112,11 +112,11 @@ def workload(problem: Conv, target: Target, storage: Mapping[str, Storage] | Non
     shapes = dict(zip(windows.names, p.shapes.values(), strict=True))
     elements = {name: math.prod(shape) for name, shape in shapes.items()}
     aligned = p.groups == 1 or not (c * item % 16 or k * item % 16)
-    boxable = engine is not None and windows.granule > 1 and aligned and max(p.stride) <= engine.max_step
+    boxable = windows.granule > 1 and aligned and (engine is None or max(p.stride) <= engine.max_step)
 
     def operand(name: str, with_channels: str, without: str) -> Operand:
         last = storage[name].contiguous_axis == 1
-        direct = boxable and last and engine is not None and storage[name].alignment >= engine.alignment
+        direct = boxable and last and storage[name].alignment >= target.access_widths[0]
         padded = elements[name] // shapes[name][1] * tile_count(shapes[name][1] * item, LINE_BYTES) * LINE_BYTES
         return Operand(
             elements[name] * item,

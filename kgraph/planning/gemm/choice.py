@@ -12,7 +12,7 @@ import numpy as np
 
 from kgraph.errors import ArgumentError
 from kgraph.passes import Pipeline
-from kgraph.planning.gemm.config import Config, check_forced
+from kgraph.planning.gemm.config import Config, check_forced, checked_instruction
 from kgraph.planning.gemm.space import Forced, Space, columns_of, ranked, space_of
 from kgraph.planning.gemm.workload import Workload
 from kgraph.planning.selection import Hardware
@@ -38,12 +38,15 @@ class Wishes:
     pipeline: Pipeline | None = None
     library: Any = None
     ranker: Ranker | None = None
+    instruction: Any = None
 
     def __post_init__(self) -> None:
         check_forced(self.tile, self.num_stages, None if self.split_k == -1 else self.split_k)
-        vars(self).update(tile=self.tile and tuple(self.tile))
-        if self.id is not None and (self.tile or self.num_stages or self.split_k or self.pipeline):
-            raise ArgumentError("an id names a whole kernel, so it goes without tile, num_stages, split_k and pipeline")
+        vars(self).update(tile=self.tile and tuple(self.tile), instruction=checked_instruction(self.instruction))
+        if self.id is not None and (self.tile or self.num_stages or self.split_k or self.pipeline or self.instruction):
+            raise ArgumentError(
+                "an id names a whole kernel, so it goes without tile, num_stages, split_k, instruction and pipeline"
+            )
         if self.library is not None and not hasattr(self.library, "find_best"):
             raise ArgumentError(f"library must be a selection library, such as kg.load gives; not {self.library!r}")
         if self.ranker is not None and not hasattr(self.ranker, "seconds"):
@@ -57,10 +60,13 @@ class Choice(NamedTuple):
 
 def choose(problem: Any, work: Workload, target: Target, wishes: Wishes, can_look_up: bool = True) -> Choice:
     """An id stands; then a library's answer, if nothing is forced; then the ranker's first pick."""
+    for dtype in (work.dtype, work.out_dtype):
+        target.check_dtype(dtype)
     if wishes.id is not None:
         return _by_id(work, target, wishes.id, ["its id was given"])
     split_k = None if wishes.split_k == -1 else wishes.split_k
-    forced, path = Forced(wishes.tile, wishes.num_stages, split_k, wishes.pipeline is not None), list[str]()
+    forced = Forced(wishes.tile, wishes.num_stages, split_k, wishes.pipeline is not None, wishes.instruction)
+    path: list[str] = []
     library = standing_library() if wishes.library is None else wishes.library
     if library is not None and forced == Forced() and can_look_up and not work.is_symbolic:
         answer = library.explain(problem, Hardware(target.name, cu_count=target.multiprocessors))
@@ -74,7 +80,7 @@ def choose(problem: Any, work: Workload, target: Target, wishes: Wishes, can_loo
     learned = wishes.ranker is not None and not work.is_symbolic
     seconds = wishes.ranker.seconds(problem, space) if wishes.ranker and learned else space.columns["seconds"]
     best, *others = np.argsort(seconds, kind="stable")[: 1 + _RUNNERS_UP]
-    asked = [name for name in ("tile", "num_stages", "split_k") if getattr(wishes, name)]
+    asked = [name for name in ("tile", "num_stages", "split_k", "instruction") if getattr(wishes, name)]
     why = f"the first of {len(space)} by the {'learned ranker' if learned else 'analytical model'}"
     why += f", with {' and '.join(asked)} as asked" * bool(asked)
     rivals = [f"runner-up: {space.config(n).id(work.family)}, about {seconds[n] * 1e6:.3g} us" for n in others]
@@ -91,7 +97,7 @@ def _by_id(work: Workload, target: Target, identifier: str, reasons: list[str]) 
     for obstacle in (text for text, present in obstacles.items() if present):
         raise ArgumentError(f"{identifier} cannot be used: {obstacle}")
     splits = AUTOMATIC_SPLITS if automatic and not config.streamed else [config.split_k]
-    space = ranked(work, target, columns_of(work, target, config, splits))
+    space = ranked(work, target, columns_of(work, target, config, splits), config.instruction)
     return _described(space, 0, space.columns["seconds"][0], reasons)
 
 
@@ -109,7 +115,7 @@ def _described(space: Space, number: int, seconds: float, reasons: list[str]) ->
     rounds += f", the last {row['last_round_fill']:.0%} full"
     lines = [
         f"tile {' x '.join(map(str, config.tile))}, {', '.join(text for text, holds in traits.items() if holds)}",
-        f"{rounds}; estimated at {seconds * 1e6:.3g} us",
+        f"{rounds}; estimated at {seconds * 1e6:.3g} us on {space.target.name}",
         *reasons,
     ]
     return Choice(replace(config, atomic=config.atomic and config.split_k > 1), lines)

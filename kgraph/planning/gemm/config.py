@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from typing import Any
 
+from kgraph.dtypes import DType
 from kgraph.errors import ArgumentError
 from kgraph.kernels.products import Reduction
 from kgraph.passes import Pipeline, default_pipeline
+from kgraph.passes.workgroups import threads_for
 from kgraph.planning.ids import parse_id
+from kgraph.targets.records import Target
 
 MAX_TILE, MAX_STAGES, MAX_SPLITS = 1024, 64, 1024
+GROUP = 128  # the threads of a producer role, and of each of two paired workgroups
 SMALLEST_STAGED = 64 * 64  # a smaller tile is stored straight from its registers
 _NAME = re.compile(
-    r"(?P<family>[a-z_]+?)_(\d{1,4})x(\d{1,4})x(\d{1,4})_s(\d{1,2})(?P<swapped>_swapped)?(?P<paired>_paired)?"
-    r"(?:_(?P<reduction>atomic|stream))?(?:_pack_(?P<packed>ab|a|b))?",
+    r"(?P<family>[a-z_]+?)_(\d{1,4})x(\d{1,4})x(\d{1,4})_s(\d{1,2})(?:_mi(?P<instruction>\d{1,3}x\d{1,3}x\d{1,3}))?"
+    r"(?P<swapped>_swapped)?(?P<paired>_paired)?(?:_(?P<reduction>atomic|stream))?(?:_pack_(?P<packed>ab|a|b))?",
     re.ASCII,
 )
 
@@ -29,6 +34,7 @@ class Config:
     atomic: bool = False
     streamed: bool = False
     packed: str = ""  # "a", "b" or "ab"
+    instruction: tuple[int, int, int] | None = None  # the shape of one that is not the target's first choice
 
     def __post_init__(self) -> None:
         check_forced(self.tile, self.stages, self.split_k)
@@ -44,6 +50,7 @@ class Config:
     def id(self, family: str) -> str:
         flags = {"swapped": self.swapped, "paired": self.resident > 1, "atomic": self.atomic, "stream": self.streamed}
         words = [word for word, present in (flags | {f"pack_{self.packed}": self.packed}).items() if present]
+        words[:0] = [f"mi{'x'.join(map(str, self.instruction))}"] if self.instruction else []
         return "_".join([family, "x".join(map(str, self.tile)), f"s{self.stages}", *words]) + f"+{self.split_k}"
 
     @classmethod
@@ -58,25 +65,41 @@ class Config:
         m, n, k, stages = map(int, found.groups()[1:5])
         ways = (found["reduction"] == "atomic", found["reduction"] == "stream")
         flags = (bool(found["swapped"]), 2 if found["paired"] else 1, *ways, found["packed"] or "")
-        return cls((m, n, k), stages, 1 if split_k == -1 else split_k, *flags), split_k == -1
+        instruction = checked_instruction(found["instruction"] and tuple(map(int, found["instruction"].split("x"))))
+        return cls((m, n, k), stages, 1 if split_k == -1 else split_k, *flags, instruction), split_k == -1
 
-    def pipeline(self, target: str, stores_along_rows: bool) -> Pipeline:
+    def pipeline(self, target: Target, dtype: DType, stores_along_rows: bool) -> Pipeline:
         """`stores_along_rows` says that the result is contiguous along the rows of the tile that is computed."""
-        chosen = default_pipeline(target).without("take_turns").with_options("pipeline_copies", stages=self.stages)
+        chosen = default_pipeline(target.name).without("take_turns").with_options("pipeline_copies", stages=self.stages)
+        if self.instruction:
+            rows, columns = self.tile[1::-1] if self.swapped else self.tile[:2]
+            threads = threads_for(target.instructions_for(dtype, self.instruction), rows, columns)
+            chosen = chosen.with_options("select_matrix_instructions", shape=self.instruction)
+            chosen = chosen.with_options("distribute_workgroups", threads=threads)
         if self.resident > 1:
-            chosen = chosen.with_options("distribute_workgroups", threads=128, resident=self.resident)
+            chosen = chosen.with_options("distribute_workgroups", threads=GROUP, resident=self.resident)
         if self.streamed:
             chosen = chosen.without("persist")
         staged = stores_along_rows and self.tile[0] * self.tile[1] >= SMALLEST_STAGED
         return chosen if staged else chosen.without("stage_stores", "coalesce_stores")
 
 
+def _is_shape(value: Any) -> bool:
+    return (
+        isinstance(value, tuple | list)
+        and len(value) == 3
+        and all(isinstance(n, int) and 0 < n <= MAX_TILE for n in value)
+    )
+
+
+def checked_instruction(shape: Any) -> tuple[int, int, int] | None:
+    if shape is not None and not _is_shape(shape):
+        raise ArgumentError(f"instruction is the (m, n, k) of a matrix instruction, such as (32, 32, 8); not {shape!r}")
+    return shape and tuple(shape)
+
+
 def check_forced(tile: object, stages: object, split_k: object) -> None:
-    if tile is not None and not (
-        isinstance(tile, tuple | list)
-        and len(tile) == 3
-        and all(isinstance(n, int) and 0 < n <= MAX_TILE for n in tile)
-    ):
+    if tile is not None and not _is_shape(tile):
         raise ArgumentError(f"tile must be three ints from 1 to {MAX_TILE}, such as (128, 128, 64); not {tile!r}")
     for name, value, most in (("num_stages", stages, MAX_STAGES), ("split_k", split_k, MAX_SPLITS)):
         if value is not None and not (isinstance(value, int) and 0 < value <= most):

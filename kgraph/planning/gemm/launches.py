@@ -52,7 +52,7 @@ def plan_product(
     storage = {**storage, **{buffer.name: buffer.usual_storage(fixed) for buffer in buffers}}
     along_rows = config.swapped == (work.out.along == "m" and config.split_k == 1)
     pipelines: dict[TileProgram, Pipeline] = {
-        product: _own(wishes, target) if wishes.pipeline else config.pipeline(target.name, along_rows)
+        product: _own(wishes, target) if wishes.pipeline else config.pipeline(target, work.dtype, along_rows)
     }
     launches = [
         ops.Launch(_stage(each, pipelines.get(each) or default_pipeline(target.name), storage)) for each in programs
@@ -82,6 +82,8 @@ def _own(wishes: Wishes, target: Target) -> Pipeline:
         if "specialize" in wishes.pipeline
         else wishes.pipeline
     )
+    if wishes.instruction:
+        pipeline = pipeline.with_options("select_matrix_instructions", shape=wishes.instruction)
     return pipeline.with_options("pipeline_copies", stages=wishes.num_stages) if wishes.num_stages else pipeline
 
 

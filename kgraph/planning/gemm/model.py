@@ -10,7 +10,7 @@ import numpy as np
 from kgraph.graph.descriptors import LINE_BYTES
 from kgraph.planning.gemm.config import SMALLEST_STAGED
 from kgraph.planning.gemm.shapes import Columns
-from kgraph.planning.gemm.workload import Workload
+from kgraph.planning.gemm.workload import Operand, Workload
 from kgraph.targets.records import Target
 
 _MICROSECOND, _NANOSECOND = 1e-6, 1e-9
@@ -59,12 +59,18 @@ class Constants:
     unaligned_pack: float = 1.31  # and for one that loads element by element
 
 
-def estimate(work: Workload, target: Target, columns: Columns, constants: Constants = Constants()) -> Columns:
+# Where threads load their own fragments. Set from a few runs of the sm_80 kernels on an H100, and used for every chip.
+_ON_FRAGMENTS = Constants(matrix_share=0.8, shared_share=1, box=0, step=40, latency=0.8, port_bytes=100, sharpness=3)
+
+
+def estimate(work: Workload, target: Target, columns: Columns, constants: Constants | None = None) -> Columns:
     """Each candidate's seconds, with the counts that they follow from."""
-    c, rates, units = constants, target.rates, target.multiprocessors
+    c = constants or (_ON_FRAGMENTS if target.loads_fragments else Constants())
+    rates, units = target.rates, target.multiprocessors
     x = {name: column.astype(float) for name, column in columns.items()}
     down, across, steps = work.counts(x)
-    tiles, area, slots = work.batch * down * across * x["split_k"], x["rows"] * x["columns"], units * x["resident"]
+    tiles, area = work.batch * down * across * x["split_k"], x["rows"] * x["columns"]
+    slots = units * np.where(x["streamed"] + bool(target.copy_engine), x["resident"], np.maximum(x["occupancy"], 1))
     rounds = np.maximum(np.ceil(tiles / slots), 1)
     share = np.ceil(steps / x["split_k"])
     left_over = tiles % slots * x["streamed"]
@@ -73,6 +79,8 @@ def estimate(work: Workload, target: Target, columns: Columns, constants: Consta
     )
     running = np.where(x["streamed"], slots, np.clip(tiles, 1, slots))
     together = np.ceil(running / units)  # on the busiest multiprocessor
+    if not target.copy_engine:  # the hardware deals the tiles out, so a thin last round is a quick one
+        trips = np.where(x["streamed"], trips, np.ceil(tiles / units) / together * share)
     dram = rates.dram_bytes * c.dram_share
 
     loose = [(not operand.is_direct) * (1 - x[f"packed_{name}"]) for name, operand in (("a", work.a), ("b", work.b))]
@@ -82,7 +90,7 @@ def estimate(work: Workload, target: Target, columns: Columns, constants: Consta
     fetching = np.maximum(
         stage_bytes * together / c.port_bytes * _NANOSECOND, stage_bytes * mean_running / (dram * c.l2_speedup)
     )
-    waiting = c.latency * _MICROSECOND / np.maximum(x["stages"] - 1, 0.5)
+    waiting = c.latency * _MICROSECOND / np.maximum(x["stages"] - bool(target.copy_widths), 0.5)
     boxes = boxes * together * c.box * _NANOSECOND
     step = (
         _slowest(c.sharpness, _computing(work, target, x, c, together), fetching, waiting, boxes) + c.step * _NANOSECOND
@@ -125,6 +133,11 @@ def estimate(work: Workload, target: Target, columns: Columns, constants: Consta
     }
 
 
+def is_read_singly(work: Workload, target: Target, operand: Operand) -> bool:
+    """Whether its fragments take a load for each element, since it is contiguous across K."""
+    return operand.along != "k" and not target.loads_matrices and work.dtype.bytes < 4
+
+
 def _slowest(sharpness: float, *times: Any) -> Any:
     """A maximum with a rounded corner: where two limits are close, neither hides the other fully."""
     return sum((time / _MICROSECOND) ** sharpness for time in times) ** (1 / sharpness) * _MICROSECOND
@@ -135,9 +148,13 @@ def _computing(work: Workload, target: Target, x: Columns, c: Constants, togethe
     rates, units = target.rates, target.multiprocessors
     flops = 2 * x["rows"] * x["columns"] * x["tile_k"] * together
     lone = np.where(x["threads"] * together > 128, 1, c.lone_group_share)
-    on_units = flops * units / (rates.matrix_flops * 2 / work.dtype.bytes * c.matrix_share * lone)
+    on_units = flops * units / ((rates.on_matrix_units(work.dtype) or 1) * c.matrix_share * lone)
     on_units = on_units * np.where(x["threads"] > 256, c.third_group, 1)
     lines = x["rows"] / 64 * (64 + x["columns"]) + x["rows"] + x["columns"]
+    if target.loads_fragments:
+        singly = [is_read_singly(work, target, getattr(work, name)) * (1 - x[f"packed_{name}"]) for name in "ab"]
+        fragments = np.sqrt(x["rows"] * x["columns"] * x["threads"] / target.wave_size)  # of each operand
+        lines = fragments * (2 + sum(singly) * (4 / work.dtype.bytes - 1)) + x["rows"] + x["columns"]
     feeding = lines * x["tile_k"] * work.dtype.bytes * together * units / (rates.shared_bytes * c.shared_share)
     reuse = 1 + 64 / x["rows"] + 64 / x["columns"]  # a thread tile loads less for each product, the larger it is
     on_threads = flops * units / (rates.vector_flops * c.vector_share) * reuse / 2

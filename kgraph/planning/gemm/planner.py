@@ -27,14 +27,14 @@ def workload(problem: Gemm, target: Target, storage: Mapping[str, Storage] | Non
     check_runnable(problem)
     storage, dtype, out_dtype = storage or dense_storage(problem), as_dtype(problem.dtype), as_dtype(problem.out_dtype)
     sizes = dict(zip("mnk", typical(problem.m, problem.n, problem.k), strict=True))
-    batch, engine = math.prod(typical(*problem.batch_shape)), target.copy_engine
+    batch = math.prod(typical(*problem.batch_shape))
 
     pitches = dict(zip(("a", "b", "out"), typical(*problem.leading_dimensions), strict=True))
 
     def operand(name: str, axes: str, item: int) -> Operand:
         axis, first = storage[name].contiguous_axis, len(problem.batch_shape)
         in_matrix = axis is not None and axis >= first
-        direct = in_matrix and engine is not None and storage[name].alignment >= engine.alignment
+        direct = in_matrix and storage[name].alignment >= target.access_widths[0]
         direct &= name != "out" or storage[name].run * item >= 16
         along, lines = axes[(axis or 0) - first if in_matrix else 1], batch * sizes[axes.replace("k", "")[0]]
         line_bytes = tile_count(sizes["k"] * item, LINE_BYTES) * LINE_BYTES

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -13,15 +14,16 @@ import numpy as np
 from kgraph.analysis.occupancy import REGISTERS_FOR_ADDRESSES, occupancy, shared_budget
 from kgraph.dtypes import DType
 from kgraph.graph.descriptors import LINE_BYTES
-from kgraph.passes.workgroups import threads_for
-from kgraph.planning.gemm.config import SMALLEST_STAGED
-from kgraph.targets.records import Target
+from kgraph.passes.workgroups import MOST_SUMS, threads_for
+from kgraph.planning.gemm.config import GROUP, SMALLEST_STAGED
+from kgraph.targets.records import MatrixInstruction, Target
 
 Columns = dict[str, np.ndarray]
+Tile = tuple[int, int, int]
 _ROWS, _COLUMNS = (64, 128, 192, 256), (8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256)
-_THREAD_TILE_SIDES = (32, 64, 128)
-_MOST_STAGES, _THREAD_TILE_STAGES = 8, 2
-_GROUP = 128
+_FRAGMENT_SIDES, _THREAD_TILE_SIDES = (16, 32, 64, 128, 256), (32, 64, 128)
+_MOST_STAGES, _MOST_COPIED_BY_THREADS, _MOST_THROUGH_REGISTERS, _THREAD_TILE_STAGES = 8, 4, 2, 2
+_MOST_HELD = 64  # registers, for the tiles that are on their way to shared memory
 
 
 class Shape(NamedTuple):
@@ -40,62 +42,75 @@ class Shape(NamedTuple):
 
 
 @lru_cache(256)
-def shapes(target: Target, dtype: DType, stored_bytes: int, tile: tuple[int, int, int] | None = None) -> Columns:
+def shapes(
+    target: Target, dtype: DType, stored_bytes: int, tile: Tile | None = None, instruction: Tile | None = None
+) -> Columns:
     """Every shape that fits; or, for a tile that is forced, its usual one."""
+    sizer = _Sizer(target, dtype, stored_bytes, target.instructions_for(dtype, instruction))
     found = (
-        list(_fitting(target, dtype, stored_bytes))
-        if tile is None
-        else _with_stages(target, dtype, stored_bytes, *tile, 1)[:1]
+        sizer.with_stages(*tile)[:1] if tile else [s for s in sizer.fitting() if s.on_matrix_units or not instruction]
     )
     return dict(zip(Shape._fields, np.array(found, np.int64).T, strict=True))
 
 
-def _fitting(target: Target, dtype: DType, stored_bytes: int) -> Iterator[Shape]:
-    line = LINE_BYTES // dtype.bytes
-    if not any(instruction.dtype is dtype for instruction in target.instructions.values()):
-        for rows, columns in itertools.product(_THREAD_TILE_SIDES, repeat=2):
-            yield from _with_stages(target, dtype, stored_bytes, rows, columns, line, 1)
-        return
-    for rows, columns, lines, resident in itertools.product(_ROWS, _COLUMNS, (1, 2, 4), (1, 2)):
-        for shape in _with_stages(target, dtype, stored_bytes, rows, columns, line * lines, resident):
-            roomy = shape.sums <= (96 if shape.threads > 2 * _GROUP else 128) and shape.occupancy >= resident
-            roomy &= columns // 2 + 32 <= target.registers // (
-                resident * (shape.threads + _GROUP)
-            )  # one instruction, at launch
-            if roomy and shape.stages >= (3 if lines == 1 else 4) - (resident > 1 and lines > 1):
-                yield shape
+@dataclass(frozen=True)
+class _Sizer:
+    target: Target
+    dtype: DType
+    stored_bytes: int
+    units: list[MatrixInstruction]
 
+    def fitting(self) -> Iterator[Shape]:
+        line = LINE_BYTES // self.dtype.bytes
+        if not self.units:
+            for rows, columns in itertools.product(_THREAD_TILE_SIDES, repeat=2):
+                yield from self.with_stages(rows, columns, line)
+        else:
+            yield from self._on_fragments(line) if self.target.loads_fragments else self._on_buffers(line)
 
-def _with_stages(
-    target: Target, dtype: DType, stored_bytes: int, rows: int, columns: int, depth: int, resident: int
-) -> Sequence[Shape]:
-    """With as many stages as fit, and with half as many."""
-    threads = _GROUP if resident > 1 else threads_for(rows)
-    units = [each for each in target.instructions.values() if each.dtype is dtype]
-    on_units = any(not (rows % each.m or columns % each.n or depth % each.k) for each in units)
-    stage_bytes, staging = (
-        (rows + columns) * depth * dtype.bytes,
-        _staging_bytes(rows, columns, stored_bytes, resident) * on_units,
-    )
-    most = max(
-        1,
-        min(
-            (shared_budget(target, resident) - staging) // stage_bytes,
-            _MOST_STAGES if on_units else _THREAD_TILE_STAGES,
-        ),
-    )
-    sums = -(-rows * columns // threads)
+    def _on_buffers(self, line: int) -> Iterator[Shape]:
+        for rows, columns, lines, resident in itertools.product(_ROWS, _COLUMNS, (1, 2, 4), (1, 2)):
+            for shape in self.with_stages(rows, columns, line * lines, resident):
+                at_launch = self.target.registers // (resident * (shape.threads + GROUP))
+                roomy = shape.sums <= (96 if shape.threads > 2 * GROUP else MOST_SUMS) and shape.occupancy >= resident
+                roomy &= columns // 2 + 32 <= at_launch  # one instruction's accumulator
+                if roomy and shape.stages >= (3 if lines == 1 else 4) - (resident > 1 and lines > 1):
+                    yield shape
 
-    def shape(stages: int) -> Shape:
-        shared = stages * stage_bytes + staging
-        registers = min(sums + REGISTERS_FOR_ADDRESSES, target.registers // (resident * (threads + _GROUP)))
-        fits = occupancy(target, threads + _GROUP, registers, shared).workgroups
-        return Shape(rows, columns, depth, resident, threads, sums, on_units, stages, shared, fits)
+    def _on_fragments(self, line: int) -> Iterator[Shape]:
+        for rows, columns, depth in itertools.product(_FRAGMENT_SIDES, _FRAGMENT_SIDES, (line // 2, line, 2 * line)):
+            for shape in self.with_stages(rows, columns, depth):
+                in_flight = (rows + columns) * depth * self.dtype.bytes // (4 * shape.threads)
+                roomy = shape.sums <= MOST_SUMS and in_flight <= _MOST_HELD and shape.occupancy > 0
+                if roomy and shape.on_matrix_units and shape.stages > bool(self.target.copy_widths):
+                    yield shape
 
-    return [shape(stages) for stages in (most, *[most // 2] * (resident == 1 and most > 1))]
+    def with_stages(self, rows: int, columns: int, depth: int, resident: int = 1) -> list[Shape]:
+        """With as many stages as fit and help, and then with fewer."""
+        target, budget = self.target, shared_budget(self.target, resident)
+        threads = GROUP if resident > 1 else threads_for(self.units, rows, columns)
+        on_units = any(depth % each.k == 0 and each.groups(rows, columns, threads) for each in self.units)
+        stage_bytes, sums = (rows + columns) * depth * self.dtype.bytes, -(-rows * columns // threads)
+        staging = self._staging_bytes(rows, columns, 2 if resident == 1 and target.copy_engine else 1) * on_units
+        if target.copy_engine:
+            useful, launched, fragments = _MOST_STAGES if on_units else _THREAD_TILE_STAGES, threads + GROUP, 0
+        else:
+            staging *= staging + 2 * stage_bytes <= budget  # as coalesce_stores has it
+            useful = _MOST_COPIED_BY_THREADS if target.copy_widths else _MOST_THROUGH_REGISTERS
+            launched, fragments = threads, sums // 2 + stage_bytes // (4 * threads) * (not target.copy_widths)
+        most = max(1, min((budget - staging) // stage_bytes, useful))
+        registers = min(sums + fragments + REGISTERS_FOR_ADDRESSES, target.registers // (resident * launched))
 
+        def shape(stages: int) -> Shape:
+            shared = stages * stage_bytes + staging
+            fits = occupancy(target, launched, registers, shared).workgroups
+            return Shape(rows, columns, depth, resident, threads, sums, on_units, stages, shared, fits)
 
-def _staging_bytes(rows: int, columns: int, item: int, resident: int) -> int:
-    """A result leaves through buffers of one line's width, if it can be cut so."""
-    part, slots = math.gcd(columns, LINE_BYTES // item), 2 if resident == 1 else 1
-    return rows * item * (slots * part if 16 <= part < columns else columns) * (rows * columns >= SMALLEST_STAGED)
+        fewer = [most // 2] * (resident == 1 and most > 1) if target.copy_engine else range(most - 1, 0, -1)
+        return [shape(stages) for stages in (most, *fewer)]
+
+    def _staging_bytes(self, rows: int, columns: int, slots: int) -> int:
+        """A result leaves through buffers of one line's width, if it can be cut so."""
+        part = math.gcd(columns, LINE_BYTES // self.stored_bytes)
+        width = slots * part if 16 <= part < columns else columns
+        return rows * width * self.stored_bytes * (rows * columns >= SMALLEST_STAGED)

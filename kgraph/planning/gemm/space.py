@@ -11,8 +11,8 @@ import numpy as np
 
 from kgraph.errors import LimitError
 from kgraph.planning.gemm.config import MAX_SPLITS, Config
-from kgraph.planning.gemm.model import estimate
-from kgraph.planning.gemm.shapes import Columns, shapes
+from kgraph.planning.gemm.model import estimate, is_read_singly
+from kgraph.planning.gemm.shapes import Columns, Tile, shapes
 from kgraph.planning.gemm.workload import Workload
 from kgraph.targets.records import Target
 
@@ -27,6 +27,7 @@ class Space:
     workload: Workload
     target: Target
     columns: Columns
+    instruction: Tile | None = None
 
     def __len__(self) -> int:
         return len(self.columns["seconds"])
@@ -35,7 +36,9 @@ class Space:
         row = {name: int(column[number]) for name, column in self.columns.items()}
         tile, packed = (row["tile_m"], row["tile_n"], row["tile_k"]), "a" * row["packed_a"] + "b" * row["packed_b"]
         ways = bool(row["atomic"]), bool(row["streamed"])
-        return Config(tile, row["stages"], row["split_k"], bool(row["swapped"]), row["resident"], *ways, packed)
+        return Config(
+            tile, row["stages"], row["split_k"], bool(row["swapped"]), row["resident"], *ways, packed, self.instruction
+        )
 
     @cached_property
     def ids(self) -> list[str]:
@@ -50,19 +53,20 @@ class Forced:
     stages: int | None = None
     split_k: int | None = None
     plain: bool = False
+    instruction: Tile | None = None
 
 
 def space_of(work: Workload, target: Target, forced: Forced) -> Space:
     parts = [part for stored in (work.out_dtype.bytes, 4) for part in _oriented(work, target, forced, stored)]
     half = len(parts) // 2
-    whole, split = (_packings(work, _joined(group), forced) for group in (parts[:half], parts[half:]))
+    whole, split = (_packings(work, target, _joined(group), forced) for group in (parts[:half], parts[half:]))
     columns = _joined(list(_reductions(work, target, forced, whole, split)))
     if not len(columns["stages"]):
         raise LimitError(f"num_stages={forced.stages} fits with no tile; force a smaller tile too, or fewer stages")
-    return ranked(work, target, columns)
+    return ranked(work, target, columns, forced.instruction)
 
 
-def ranked(work: Workload, target: Target, columns: Columns) -> Space:
+def ranked(work: Workload, target: Target, columns: Columns, instruction: Tile | None = None) -> Space:
     columns = columns | estimate(work, target, columns)
     allowed = columns["workspace_bytes"] <= (np.inf if work.workspace_limit is None else work.workspace_limit)
     if not allowed.any():
@@ -71,13 +75,15 @@ def ranked(work: Workload, target: Target, columns: Columns) -> Space:
             f"the kernel needs {least:,} bytes of workspace, and workspace_limit is {work.workspace_limit:,}"
         )
     order = np.flatnonzero(allowed)
-    return Space(work, target, _rows(columns, order[np.argsort(columns["seconds"][order])]))
+    return Space(work, target, _rows(columns, order[np.argsort(columns["seconds"][order])]), instruction)
 
 
 def columns_of(work: Workload, target: Target, config: Config, splits: list[int]) -> Columns:
     """One kernel, with each of these splits."""
     m, n, k = config.tile
-    shape = shapes(target, work.dtype, work.out_dtype.bytes, (n, m, k) if config.swapped else config.tile)
+    shape = shapes(
+        target, work.dtype, work.out_dtype.bytes, (n, m, k) if config.swapped else config.tile, config.instruction
+    )
     fields = {"tile_m": m, "tile_n": n, "packed_a": "a" in config.packed, "packed_b": "b" in config.packed}
     fields |= {name: getattr(config, name) for name in ("stages", "swapped", "resident", "atomic", "streamed")}
     return _set(_rows(shape, np.zeros(len(splits), int)), split_k=np.array(splits), **fields)
@@ -102,13 +108,13 @@ def _oriented(work: Workload, target: Target, forced: Forced, stored_bytes: int)
     usual = work.out.along == "m"
     if forced.tile:
         m, n, k = forced.tile
-        flipped = shapes(target, work.dtype, stored_bytes, (n, m, k))
-        straight = shapes(target, work.dtype, stored_bytes, forced.tile)
+        flipped = shapes(target, work.dtype, stored_bytes, (n, m, k), forced.instruction)
+        straight = shapes(target, work.dtype, stored_bytes, forced.tile, forced.instruction)
         swapped = (flipped["on_matrix_units"][0], usual) > (straight["on_matrix_units"][0], not usual)
         table = _set(flipped if swapped else straight, tile_m=m, tile_n=n, swapped=swapped)
         yield _set(table, stages=forced.stages) if forced.stages else table
         return
-    table = shapes(target, work.dtype, stored_bytes)
+    table = shapes(target, work.dtype, stored_bytes, None, forced.instruction)
     rows, columns = table["rows"], table["columns"]
     for swapped in (False, True):
         (height, width), across = (work.n, work.m) if swapped else (work.m, work.n), work.a if swapped else work.b
@@ -121,9 +127,9 @@ def _oriented(work: Workload, target: Target, forced: Forced, stored_bytes: int)
         )  # a line of 16 bytes cannot be swizzled
         useful &= (table["tile_k"] < 2 * work.k) | (table["tile_k"] == table["tile_k"].min())
         useful &= (table["resident"] == 1) | (not forced.plain)
-        if work.read_tiles > 1:  # the epilogue's own tiles need registers too
+        if work.read_tiles > 1 and target.copy_engine:  # the epilogue's own tiles need registers too
             useful &= table["sums"] <= np.where(table["threads"] > 256, 64, 112)
-        if not work.out.is_direct:  # and so do the addresses of unaligned rows
+        if not work.out.is_direct and target.copy_engine:  # and so do the addresses of unaligned rows
             most_sums = np.where(table["resident"] > 1, 64, np.where(rows > 128, 96, np.inf))
             useful &= (table["threads"] <= 256) & (table["sums"] <= most_sums)
         if forced.stages:
@@ -133,15 +139,16 @@ def _oriented(work: Workload, target: Target, forced: Forced, stored_bytes: int)
         yield _set(kept, stages=forced.stages) if forced.stages else kept
 
 
-def _packings(work: Workload, table: Columns, forced: Forced) -> Columns:
-    """An operand that the copy engine cannot take is packed first, or else passes through registers.
+def _packings(work: Workload, target: Target, table: Columns, forced: Forced) -> Columns:
+    """An operand that cannot be copied 16 bytes at a time is packed first, or else loaded element by element.
 
-    One that it takes only slowly, since its rows straddle cache lines, may be packed too.
+    One that is slow, since its rows straddle cache lines or run the wrong way, may be packed too.
     """
     operands, direct = (work.a, work.b), _set(table, packed_a=False, packed_b=False)
     misturned = [work.dtype.bits == 8 and operand.along != "k" for operand in operands]
     awkward = tuple(not operand.is_direct or turn for operand, turn in zip(operands, misturned, strict=True))
-    slow = tuple(bad or (each.straddling > 0 and not forced.tile) for each, bad in zip(operands, awkward, strict=True))
+    hindered = (each.straddling > 0 or is_read_singly(work, target, each) for each in operands)
+    slow = tuple(bad or (poor and not forced.tile) for poor, bad in zip(hindered, awkward, strict=True))
     if any(awkward) and not forced.tile:
         area, shallowest = table["rows"] * table["columns"], table["tile_k"] == table["tile_k"].min(initial=1 << 20)
         lean = (area <= _LARGEST_THROUGH_REGISTERS) & (table["rows"] + table["columns"] <= 256) & shallowest
@@ -177,6 +184,8 @@ def _reductions(work: Workload, target: Target, forced: Forced, whole: Columns, 
         if fill == 1 and not work.deterministic:
             yield _rows(_set(split, split_k=count, atomic=True), useful & (count > 8))
         fewer = np.maximum(fewer, count)
+    if not target.copy_engine:  # only a persistent grid leaves multiprocessors idle for a whole round
+        return
     down, across, steps = work.counts(whole)
     tiles, workers = work.batch * down * across, target.multiprocessors * whole["resident"]
     through_registers = (1 - whole["packed_a"]) * (not work.a.is_direct) | (1 - whole["packed_b"]) * (

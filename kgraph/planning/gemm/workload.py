@@ -17,7 +17,7 @@ def straddling(pitch_bytes: int) -> float:
 
 class Operand(NamedTuple):
     bytes: float  # that it has in memory
-    is_direct: bool  # the copy engine can move its tiles
+    is_direct: bool  # its tiles can be copied 16 bytes at a time
     along: str  # "m", "n" or "k": the axis along which it is contiguous
     packed_bytes: float
     straddling: float = 0  # the share of its rows that do not start on a cache line

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cache
 
 import numpy as np
 
-from kgraph.errors import ArgumentError, ToolError
+from kgraph.errors import ArgumentError
 from kgraph.planning.gemm.space import Space
 from kgraph.planning.problems import Problem
 from kgraph.planning.tuning import subjects
@@ -28,9 +27,9 @@ class Ranker:
 
     def seconds(self, problem: Problem, space: Space) -> np.ndarray:
         """The time of each candidate. The device's name is checked only where a GPU of the target is present."""
-        target, gpu = space.target, _gpu_present()
-        is_here = gpu is not None and gpu.target == target.name
-        self.check(gpu if gpu and is_here else Hardware(self.hardware.device, target.name, target.multiprocessors))
+        target, gpu = space.target, driver.gpu_present()
+        device = gpu.name if gpu and gpu.target == target.name else self.hardware.device
+        self.check(Hardware(device, target.name, target.multiprocessors))
         return self.predict(subjects.features(problem, space, self.hardware))
 
     def predict(self, features: Mapping[str, np.ndarray]) -> np.ndarray:
@@ -48,12 +47,3 @@ class Ranker:
 
 def matrix(features: Mapping[str, np.ndarray], names: Sequence[str]) -> np.ndarray:
     return np.stack([features[name] for name in names], axis=1, dtype=np.float64)
-
-
-@cache
-def _gpu_present() -> Hardware | None:
-    try:
-        gpu = driver.device(0)
-    except ToolError:
-        return None
-    return Hardware(gpu.name, gpu.target, gpu.multiprocessors)

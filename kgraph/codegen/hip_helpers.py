@@ -1,0 +1,111 @@
+"""The named wrappers around clang's AMDGPU builtins. They need neither HIP's headers nor its device library."""
+
+from __future__ import annotations
+
+from kgraph.codegen.helpers import COMMON
+from kgraph.dtypes import DType
+from kgraph.targets.records import MatrixInstruction
+
+DEFINITIONS = COMMON | {
+    "DEVICE": "#define DEVICE __attribute__((device, always_inline)) inline",
+    "from_bits": "DEVICE float from_bits(u32 bits) { return __builtin_bit_cast(float, bits); }",
+    "widen": """
+DEVICE float widen(f16 x) { return __builtin_bit_cast(_Float16, x.bits); }
+DEVICE float widen(bf16 x) { return from_bits((u32)x.bits << 16); }""",
+    "Vector": "template <class T, int N> using Vector = T __attribute__((ext_vector_type(N)));",
+    "pack": """
+template <class T> DEVICE u32 pack(float low, float high);
+template <> DEVICE u32 pack<f16>(float low, float high) {
+  return __builtin_bit_cast(u32, Vector<_Float16, 2>{(_Float16)low, (_Float16)high});
+}
+template <> DEVICE u32 pack<bf16>(float low, float high) {
+  return __builtin_bit_cast(u32, Vector<__bf16, 2>{(__bf16)low, (__bf16)high});
+}""",
+    "gathered": """
+template <class V, class R> DEVICE V gathered(const R* from) {
+  V vector;
+  __builtin_memcpy(&vector, from, sizeof vector);
+  return vector;
+}""",
+    "least": "template <class T> DEVICE T least(T a, T b) { return a < b ? a : b; }",
+    "greatest": "template <class T> DEVICE T greatest(T a, T b) { return a < b ? b : a; }",
+    "magnitude": "template <class T> DEVICE T magnitude(T a) { return a < 0 ? -a : a; }",
+    "divide": "DEVICE float divide(float a, float b) { return a / b; }",
+    "fast_exp2": "DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }",
+    "sine": """
+// The instruction takes turns. Whole ones are dropped in double precision, for the sake of large angles.
+DEVICE float sine(float x, double ahead = 0) {
+  const double turns = x * 0.15915494309189535 + ahead;
+  return __builtin_amdgcn_sinf(turns - __builtin_rint(turns));
+}""",
+    "cosine": "DEVICE float cosine(float x) { return sine(x, 0.25); }",
+    "hyperbolic_tangent": """
+DEVICE float hyperbolic_tangent(float x) {
+  const float s = x * x, series = x + x * s * (-0.33333333f + s * (0.13333333f + s * (-0.05396825f + s * 0.02186949f)));
+  return s < 0.09f ? series : 1 - 2 / (fast_exp(2 * x) + 1);
+}""",
+    "error_function": """
+// Abramowitz and Stegun's 7.1.26; and near zero, where its error would matter, the series.
+DEVICE float error_function(float x) {
+  const float s = x * x, t = 1 / (1 + 0.3275911f * __builtin_fabsf(x));
+  const float rest = 0.25482959f + t * (-0.28449674f + t * (1.42141374f + t * (-1.45315203f + t * 1.06140543f)));
+  const float series = 1.12837917f + s * (-0.37612639f + s * (0.11283792f + s * (-0.02686617f + s * 0.00522398f)));
+  return s < 0.16f ? x * series : __builtin_copysignf(1 - t * rest * fast_exp(-s), x);
+}""",
+    "store_to_tensor": """
+template <int N, class R> DEVICE void store_to_tensor(void* to, const R* from) { store_words<N>(to, from); }""",
+    "exchange": """
+template <class T> DEVICE T exchange(T x, int lane_mask) {
+  const int other = __builtin_amdgcn_workitem_id_x() % 64 ^ lane_mask;
+  return __builtin_bit_cast(T, __builtin_amdgcn_ds_bpermute(4 * other, __builtin_bit_cast(int, x)));
+}""",
+    "sync_threads": """
+DEVICE void sync_threads() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}""",
+    "atomic_add": """
+// The hardware adds floats only in the GPU's own memory, such as hipMalloc gives.
+DEVICE void atomic_add(float* to, float x) {
+  __builtin_amdgcn_global_atomic_fadd_f32((__attribute__((address_space(1))) float*)to, x);
+}
+DEVICE void atomic_add(int* to, int x) { __atomic_fetch_add(to, x, __ATOMIC_RELAXED); }""",
+}
+_EIGHT_BIT = """struct {name} {{ u8 bits; }};
+DEVICE float widen({name} x) {{ return __builtin_amdgcn_cvt_f32_{format}(x.bits, 0); }}
+template <> DEVICE {name} narrow<{name}>(float x) {{
+  const float clamped = x > {most} ? {most} : x < -{most} ? -{most} : x;
+  return {name}{{(u8)__builtin_amdgcn_cvt_pk_{format}_f32(clamped, clamped, 0, false)}};
+}}"""
+DEFINITIONS |= {
+    name: _EIGHT_BIT.format(name=name, format=format, most=most)
+    for name, format, most in (("f8", "fp8", "448.0f"), ("bf8", "bf8", "57344.0f"))
+}
+CALLS = {name: f"__builtin_{name}f" for name in ("sqrt", "log", "log2", "fma")}
+CALLS |= {name: f"__builtin_f{name}f" for name in ("min", "max", "abs")}
+CALLS |= {"rsqrt": "__builtin_amdgcn_rsqf", "tanh": "hyperbolic_tangent", "erf": "error_function"}
+CALLS |= {"sin": "sine", "cos": "cosine", "int_min": "least", "int_max": "greatest", "int_abs": "magnitude"}
+
+# By the type, and the elements that a lane holds: the builtin's ending, and the type of its operands.
+_OPERANDS = {
+    (DType.F32, 1): ("f32", "float"),
+    (DType.F16, 4): ("f16", "Vector<_Float16, 4>"),
+    (DType.BF16, 4): ("bf16_1k", "Vector<short, 4>"),
+    (DType.F16, 8): ("_f16", "Vector<_Float16, 8>"),
+    (DType.BF16, 8): ("_bf16", "Vector<__bf16, 8>"),
+    (DType.F8, 8): ("_fp8_fp8", "long"),
+    (DType.BF8, 8): ("_bf8_bf8", "long"),
+}
+
+
+def mfma(instruction: MatrixInstruction) -> str:
+    ending, operand = _OPERANDS[instruction.dtype, instruction.operand(0).registers]
+    builtin = f"__builtin_amdgcn_mfma_f32_{'x'.join(map(str, instruction.shape))}{ending}"
+    word, total = "float" if instruction.dtype is DType.F32 else "u32", instruction.accumulator.registers
+    return f"""// With b first it gives the transposed product, in which a lane holds part of a row.
+DEVICE void {instruction.name}(float* d, const {word}* a, const {word}* b) {{
+  const Vector<float, {total}> sums = {builtin}(
+    gathered<{operand}>(b), gathered<{operand}>(a), gathered<Vector<float, {total}>>(d), 0, 0, 0);
+  __builtin_memcpy(d, &sums, sizeof sums);
+}}"""

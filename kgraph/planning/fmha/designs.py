@@ -1,0 +1,126 @@
+"""The tiles and schedules of kgraph's own attention kernels, for a target."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from kgraph.analysis.occupancy import shared_budget
+from kgraph.dtypes import DType
+from kgraph.graph.sizes import is_symbolic
+from kgraph.kernels.attention.append import APPEND
+from kgraph.kernels.attention.backward import CONVERT_DQ, DQ_DK_DV, WIDEST_GRADIENT
+from kgraph.kernels.attention.forward import FORWARD
+from kgraph.kernels.attention.variant import Tiling
+from kgraph.passes import Pipeline, default_pipeline
+from kgraph.planning.fmha.problem import Problem
+from kgraph.planning.fmha.programs import program_of, variant_of
+from kgraph.targets.records import Target
+
+LONG = 4096  # stands for a symbolic size
+_DEPTHS = (64, 128, 256)
+_BASE = default_pipeline().without("group_tiles", "take_turns")  # the two groups of threads fall into step anyway
+_ROLES = _BASE.with_options("specialize_warps", producer_registers=24)
+
+# How each kind of kernel is lowered. A persistent grid hands out tiles in a fixed order, so it needs equal ones.
+_SCHEDULES: dict[str, Pipeline] = {
+    "persistent": _ROLES.with_options("pipeline_copies", stages=2),
+    "roles": _ROLES.without("persist"),
+    "backward": _ROLES.without("persist", "fuse_epilogue"),
+    "streaming": _BASE.without("persist", "specialize_warps", "stage_stores").with_options("pipeline_copies", stages=2),
+    "plain": _BASE.without("persist"),
+    "ring": _BASE.without("persist", "fuse_epilogue", "coalesce_stores"),
+}
+
+
+class Design(NamedTuple):
+    tiling: Tiling
+    schedule: str
+    speed: float = 1.0  # for each element of a tile of scores, relative to the best
+    stages: int | None = None
+    threads: int | None = None
+
+    def pipeline(self, target: Target) -> Pipeline:
+        chosen = _SCHEDULES[self.schedule].with_options("specialize", target=target.name)
+        chosen = chosen.with_options("distribute_workgroups", threads=self.threads) if self.threads else chosen
+        return chosen.with_options("pipeline_copies", stages=self.stages) if self.stages else chosen
+
+
+def designs(problem: Problem, target: Target) -> Iterator[Design]:
+    """Operands that pass through registers, and extra work on the scores, both call for smaller tiles."""
+    variant, program = variant_of(problem), program_of(problem.requested_family)
+    depths = [next((d for d in _DEPTHS if d >= size), _DEPTHS[-1]) for size in (problem.hdim_q, problem.hdim_v)]
+    (depth, value_depth), widest = depths, max(depths)
+    unaligned = any(size * variant.dtype.bytes % 16 for size in (problem.hdim_q, problem.hdim_v))
+    extras = variant.bias or variant.soft_cap or variant.score_mod or variant.dropout
+    lean = not (unaligned or extras or variant.variable_k or variant.dtype.bits != 16)
+    if program not in (FORWARD, DQ_DK_DV):
+        rows = 4096 // (widest if program is APPEND else depth if program is CONVERT_DQ else value_depth)
+        yield Design(Tiling(rows // (4 if program is APPEND else 1), 32, depth, value_depth), "plain")
+    elif variant.dtype is DType.F32:
+        rows = 2048 // widest if program is DQ_DK_DV else 4096 // widest
+        tiling = Tiling(max(rows, 16), 32 if widest < 256 else 16, widest, widest)
+        yield _fitted(problem, target, tiling) if target.loads_fragments else Design(tiling, "plain")
+    elif target.loads_fragments:
+        yield from _on_fragments(problem, target, depth, value_depth, lean)
+    else:
+        yield from _on_buffers(problem, depth, value_depth, lean)
+
+
+def _on_buffers(problem: Problem, depth: int, value_depth: int, lean: bool) -> Iterator[Design]:
+    variant, widest = variant_of(problem), max(depth, value_depth)
+    if program_of(problem.requested_family) is DQ_DK_DV:
+        if lean and not variant.variable_q and widest <= 128:
+            yield Design(Tiling(64, 128, widest, widest), "backward")
+        queries = 64 if widest == 64 else 32 if lean or widest == 128 else 16
+        yield Design(Tiling(queries, 64, widest, widest), "backward", 0.5)
+        return
+    keys = (128 if widest <= 128 else 64) // (1 if lean else 2)
+    even = variant.left is None and variant.right is None and not variant.variable_q and widest <= 128
+    if lean and even and widest == 128 and not is_symbolic(problem.eff_k) and problem.eff_k >= LONG:
+        keys = 160  # the widest that shared memory allows
+    yield Design(Tiling(128, keys, depth, value_depth), "persistent" if even and lean else "roles")
+    # With shallow heads the softmax is the bottleneck, and several small workgroups overlap it best.
+    keys, speed = (128, 1.05) if lean and widest == 64 else (min(keys, 64), 0.55)
+    for shared in _ways_to_share_heads(problem):
+        yield Design(Tiling(64, keys, depth, value_depth, shared), "streaming", speed)
+
+
+def _on_fragments(problem: Problem, target: Target, depth: int, value_depth: int, lean: bool) -> Iterator[Design]:
+    widest = max(depth, value_depth)
+    if program_of(problem.requested_family) is DQ_DK_DV:
+        yield _fitted(problem, target, Tiling((64 if widest == 64 else 32) // (1 if lean else 2), 64, widest, widest))
+        return
+    keys = 64 if lean and widest <= 128 else 32
+    if lean and widest <= 128:
+        yield _fitted(problem, target, Tiling(128, keys, depth, value_depth))
+    for shared in _ways_to_share_heads(problem):
+        yield _fitted(problem, target, Tiling(64, keys, depth, value_depth, shared))._replace(speed=0.7)
+
+
+def _ways_to_share_heads(problem: Problem) -> tuple[bool, ...]:
+    return (False, True) if problem.nhead_q > problem.nhead_k else (False,)
+
+
+def _fitted(problem: Problem, target: Target, tiling: Tiling) -> Design:
+    """What first fits shared memory: two stages, one, or ever smaller tiles. Each wavefront gets whole rows."""
+    is_backward, dtype = program_of(problem.requested_family) is DQ_DK_DV, variant_of(problem).operand_dtype
+    kept, looped = ("keys", "queries") if is_backward else ("queries", "keys")
+    while True:
+        for stages in (2, 1):
+            if _shared_bytes(tiling, stages, dtype.bytes, is_backward) <= shared_budget(target, 1):
+                rows, units = getattr(tiling, kept), target.instructions_for(dtype)
+                waves = min(4, rows // units[0].m) if units else 0
+                return Design(tiling, "ring", stages=stages, threads=waves * target.wave_size)
+        side = looped if getattr(tiling, looped) > 16 or getattr(tiling, looped) == getattr(tiling, kept) else kept
+        tiling = replace(tiling, **{side: getattr(tiling, side) // 2})
+
+
+def _shared_bytes(tiling: Tiling, stages: int, item: int, is_backward: bool) -> int:
+    queries, keys, both = tiling.queries, tiling.keys, tiling.depth + tiling.value_depth
+    if not is_backward:
+        return (queries * tiling.depth + stages * keys * both) * item
+    narrowed = WIDEST_GRADIENT * (tiling.depth > WIDEST_GRADIENT)
+    rows = 2 * queries * DType.F32.bytes  # of lse and d
+    return (keys * (both + narrowed + queries) + stages * queries * (both + 2 * narrowed)) * item + stages * rows

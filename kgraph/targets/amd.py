@@ -1,0 +1,87 @@
+"""AMD Instinct: CDNA 2, 3 and 4. Counts and sizes are those of ROCm's "GPU hardware specifications"."""
+
+from kgraph.dtypes import DType
+from kgraph.targets.lanemap import LaneMap, register, thread
+from kgraph.targets.records import Banks, MatrixInstruction, Multiprocessor, Rates, Target
+
+_WAVE, _KIB = 64, 1024
+_BYTES = (DType.F8, DType.BF8)
+
+
+def _operand(side: int, k: int) -> LaneMap:
+    """A[i][k] is in lane i + side * (k // run), as its item k % run; and so is B[k][i].
+
+    Source: `k_per_blk` and `num_input_blks` of each `mfma_type` in AMD's Composable Kernel (xdlops_gemm.hpp).
+    """
+    return LaneMap.of((thread(side),), (thread(_WAVE // side, side), register(k * side // _WAVE)))
+
+
+def _result(side: int) -> LaneMap:
+    """D[i][j] is in lane j + side * (i // 4 % blocks), in register i % 4 + 4 * (i // (4 * blocks)).
+
+    Source: `group_size`, `num_groups_per_blk` and `num_input_blks` (the blocks) of the same `mfma_type`s.
+    """
+    return LaneMap.of(
+        (register(side * side // _WAVE // 4, 4), thread(_WAVE // side, side), register(4)), (thread(side),)
+    )
+
+
+def _mfma(dtype: DType, *shapes: tuple[int, int]) -> list[MatrixInstruction]:
+    """kgraph passes rhs as A and lhs as B, so D is the transposed product, whose layout is that of a next lhs."""
+    return [
+        MatrixInstruction(
+            f"mfma_{side}x{side}x{k}_{dtype}",
+            *(side, side, k, dtype, _WAVE),
+            *(_result(side).transposed(), _operand(side, k), _operand(side, k)),
+        )
+        for side, k in shapes
+    ]
+
+
+_CDNA2 = [
+    *(instruction for dtype in (DType.F16, DType.BF16) for instruction in _mfma(dtype, (16, 16), (32, 8))),
+    *_mfma(DType.F32, (16, 4), (32, 2)),
+]
+_CDNA4 = [instruction for dtype in (DType.F16, DType.BF16, *_BYTES) for instruction in _mfma(dtype, (16, 32), (32, 16))]
+
+
+def _chip(
+    name: str,
+    units: int,
+    dies: int,
+    lds_kib: int,
+    banks: Banks,
+    instructions: list[MatrixInstruction],
+    clock: float,
+    rates: tuple[float, float, float, float],
+) -> Target:
+    matrix, f32_matrix, vector, dram = rates
+    return Target(
+        name=name,
+        architecture=name,
+        language="hip",
+        wave_size=_WAVE,
+        multiprocessors=units,
+        dies=dies,
+        shared_bytes=lds_kib * _KIB,
+        registers=4 * 512 * _WAVE,
+        registers_per_thread=512,  # the vector and the accumulator registers are one file
+        instructions={instruction.name: instruction for instruction in instructions},
+        lacks=tuple(dtype for dtype in _BYTES if all(instruction.dtype is not dtype for instruction in instructions)),
+        banks=banks,
+        sector_bytes=64,
+        multiprocessor=Multiprocessor(2048, 16, lds_kib * _KIB, reserved_bytes=0, register_step=8),
+        rates=Rates(matrix, vector, dram, units * banks.count * 4 * clock, f32_matrix),
+    )
+
+
+# The orders are those of ds_read_b128 in Composable Kernel's "LDS and Bank Conflicts", and in the HipKittens paper.
+_NARROW, _WIDE = (
+    Banks(32, wide_load_order=(0, 5, 1, 4, 2, 7, 3, 6)),
+    Banks(64, wide_load_order=(0, 3, 5, 6, 1, 2, 4, 7)),
+)
+
+GFX90A = _chip("gfx90a", 104, 1, 64, _NARROW, _CDNA2, 1.7e9, (181e12, 45.3e12, 22.6e12, 1.6e12))  # one die of an MI250
+# The 8-bit floats of the MI300X are in another encoding (FNUZ) than f8 and bf8.
+GFX942 = _chip("gfx942", 304, 8, 64, _NARROW, _CDNA2, 2.1e9, (1307.4e12, 163.4e12, 163.4e12, 5.3e12))
+GFX950 = _chip("gfx950", 256, 8, 160, _WIDE, _CDNA4 + _CDNA2, 2.4e9, (2500e12, 157e12, 157e12, 8e12))  # MI355X

@@ -1,0 +1,85 @@
+"""NVIDIA's cards from Ampere on.
+
+The lane maps are those of the PTX manual's "Matrix Fragments" for wgmma.m64nNk16, mma.m16n8k16 and mma.m16n8k32.
+The limits are those of the CUDA programming guide's table of compute capabilities.
+"""
+
+from dataclasses import replace
+
+from kgraph.dtypes import DType
+from kgraph.targets.lanemap import LaneMap, register, thread
+from kgraph.targets.records import Banks, CopyEngine, MatrixInstruction, Multiprocessor, Rates, Target
+
+_HALVES, _BYTES = (DType.F16, DType.BF16), (DType.F8, DType.BF8)
+_KIB = 1024
+
+
+def _fragment(rows: int, columns: int, run: int = 2) -> LaneMap:
+    """Four lanes share a row, each with `run` neighbours. A warp holds 8 or 16 rows, and a warpgroup 64."""
+    halves = min(rows // 8, 2)
+    return LaneMap.of(
+        (thread(rows // 16, 32), register(halves, run), thread(8, 4)),
+        (register(columns // (4 * run), 2 * run), thread(4), register(run)),
+    )
+
+
+def _wgmma(dtype: DType, n: int) -> MatrixInstruction:
+    k, is_half = 32 // dtype.bytes, dtype in _HALVES
+    lhs = _fragment(64, k) if is_half else None
+    return MatrixInstruction(f"wgmma_m64n{n}k{k}_{dtype}", 64, n, k, dtype, 128, _fragment(64, n), lhs, None, is_half)
+
+
+def _mma(*dtypes: DType) -> dict[str, MatrixInstruction]:
+    def one(dtype: DType) -> MatrixInstruction:
+        k, run = 32 // dtype.bytes, 4 // dtype.bytes
+        maps = _fragment(16, 8), _fragment(16, k, run), _fragment(8, k, run)
+        return MatrixInstruction(f"mma_m16n8k{k}_{dtype}", 16, 8, k, dtype, 32, *maps)
+
+    return {instruction.name: instruction for instruction in map(one, dtypes)}
+
+
+def _card(
+    capability: int,
+    multiprocessors: int,
+    threads: int,
+    workgroups: int,
+    shared_kib: int,
+    clock: float,
+    rates: tuple[float, float, float],
+) -> Target:
+    has_bytes = capability >= 89
+    return Target(
+        name=f"sm_{capability}",
+        architecture=f"sm_{capability}",
+        language="cuda",
+        wave_size=32,
+        multiprocessors=multiprocessors,
+        shared_bytes=(shared_kib - 1) * _KIB,
+        registers=65_536,
+        registers_per_thread=255,
+        instructions=_mma(*_HALVES, *_BYTES * has_bytes),
+        lacks=() if has_bytes else _BYTES,
+        copy_widths=(16, 8, 4),
+        loads_matrices=True,
+        since=89 if has_bytes else 80,
+        banks=Banks(32, pairs_lanes=True),
+        sector_bytes=32,
+        multiprocessor=Multiprocessor(threads, workgroups, shared_kib * _KIB, reserved_bytes=_KIB, register_step=8),
+        rates=Rates(*rates, shared_bytes=multiprocessors * 128 * clock),
+    )
+
+
+SM_80 = _card(80, 108, 2048, 32, 164, 1.41e9, (312e12, 19.5e12, 2.039e12))  # A100 SXM, 80 GB
+SM_86 = _card(86, 82, 1536, 16, 100, 1.695e9, (71e12, 35.6e12, 0.936e12))  # RTX 3090
+SM_89 = _card(89, 128, 1536, 24, 100, 2.52e9, (165.2e12, 82.6e12, 1.008e12))  # RTX 4090
+SM_120 = _card(120, 170, 1536, 24, 100, 2.407e9, (209.5e12, 104.8e12, 1.792e12))  # RTX 5090
+SM_90 = replace(
+    _card(90, 132, 2048, 32, 228, 1.98e9, (989.4e12, 66.9e12, 3.35e12)),  # H100 SXM
+    architecture="sm_90a",
+    instructions={i.name: i for i in (_wgmma(t, n) for t in (*_HALVES, *_BYTES) for n in range(256, 0, -8))},
+    copy_engine=CopyEngine(alignment=16, max_rank=5, max_box=256, max_step=8),
+    role_threads=128,
+    stores_matrices=True,
+    starts_launches_early=True,
+    since=None,
+)
