@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from kgraph.codegen import cuda_helpers
 from kgraph.codegen.arguments import kernel_arguments
+from kgraph.codegen.expressions import split_by
 from kgraph.codegen.kernel import KernelPrinter
 from kgraph.errors import GraphError
 from kgraph.graph import dims, ops
@@ -124,13 +125,17 @@ class CudaKernel(KernelPrinter):
                 self.source.line(f"store_matrices({line}, {words});")
 
     def _copy(self, op: int, payload: ops.LoadTileAsync) -> None:
+        """What a thread's copies have in common is worked out first, or the compiler keeps an address for each."""
         layout = self.registers.layout(self.graph.mapper.need(op, dims.MacroTile))
-        size = payload.width * self.dtype(self.graph.mapper.need(op, dims.LDS)).bytes
+        buffer, offset, valid = self.graph.mapper.need(op, dims.LDS), *self.thread_address(op)
+        common, own = split_by(offset, {ELEMENT, *self.registers.operands(op)})
+        start, size = self.source.identifier("from"), payload.width * self.dtype(buffer).bytes
+        self.source.line(f"const auto* const {start} = {self.name(op, dims.User)} + ({self.printer(common)});")
         with self.with_operands(op, payload.width) as first:
             to = layout.thread_address(self.indexer.buffer_address(op), payload).substitute(first)
-            offset, valid = map(self.printer, self.thread_address(op).substitute(first))
-            ends = f"&{self.name(op, dims.LDS)}[{self.printer(to.offset)}], &{self.name(op, dims.User)}[{offset}]"
-            self.guarded(to.valid, f"copy_async<{size}>({ends}, {valid});")
+            own_text, valid_text = (self.printer(x.substitute(first)) for x in (own, valid))
+            ends = f"&{self.name(op, dims.LDS)}[{self.printer(to.offset)}], &{start}[{own_text}]"
+            self.guarded(to.valid, f"copy_async<{size}>({ends}, {valid_text});")
 
     def _multiply(self, op: int, payload: ops.Multiply) -> None:
         def operand(role: str, value: MatrixDescriptor | Expr) -> str:

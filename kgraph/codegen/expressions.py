@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from kgraph.codegen.source import Line, Source
 from kgraph.dtypes import DType
 from kgraph.errors import GraphError
-from kgraph.graph.expr import Expr
+from kgraph.graph.expr import ZERO, Expr, const
 from kgraph.graph.kernel import KernelGraph
 from kgraph.graph.text import signed_terms
 
@@ -27,6 +27,24 @@ def literal(value: Any) -> str:
     with np.errstate(over="ignore"):
         single = np.float32(value)
     return f"{single}f" if math.isfinite(single) else f"from_bits({int(single.view(np.uint32)):#x})"
+
+
+def split_by(total: Expr, varying: Set[Any]) -> tuple[Expr, Expr]:
+    """An integer as the sum of a part that has none of these leaves, and the rest. Products are multiplied out."""
+
+    def varies(node: Expr) -> bool:
+        return any(leaf.data in varying for leaf in node.leaves)
+
+    terms, constant = total.terms()
+    common, rest = const(constant), ZERO
+    for term, factor in terms.items():
+        parts = (ZERO, term) if varies(term) else (term, ZERO)
+        if term.op == "mul" and sum(map(varies, term.args)) == 1:
+            fixed, moving = sorted(term.args, key=varies)
+            inner = split_by(moving, varying)
+            parts = inner[0] * fixed, inner[1] * fixed
+        common, rest = common + parts[0] * factor, rest + parts[1] * factor
+    return common, rest
 
 
 class Printer:

@@ -6,7 +6,7 @@ A trip fills the slot that the trip before it used, so one barrier a trip orders
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from kgraph.analysis.dataflow import Dataflow
@@ -22,7 +22,8 @@ from kgraph.passes.staging import staged_load
 from kgraph.passes.widths import Runs
 from kgraph.targets import target_of
 from kgraph.transforms.arrangements import add_slots
-from kgraph.transforms.editing import add_op, copy_op, copy_tree, insert_before, prepend, remove_op
+from kgraph.transforms.cloning import copy_dimension
+from kgraph.transforms.editing import add_op, copy_op, insert_after, insert_before, prepend, remove_op, update_op
 from kgraph.transforms.loops import unrolled_loop
 
 
@@ -68,57 +69,63 @@ class _Ring:
 
     def build(self) -> None:
         graph, loop, ahead = self.graph, self.loop, self.stages - 1
-        this_trip = (ref(loop.iterator) - loop.start) // loop.step
-        prologue = [self._barrier()] if self._may_repeat() else []
-        prologue += self._on_trip(ZERO, self.held, self._load)
+        this_trip = (ref(loop.trip) - loop.start) // loop.step
+        prologue = self._fetch(ZERO, self.held)
         if ahead:
             early, filling = unrolled_loop(graph, ahead, "early")
             prepend(graph, filling, self._fill(ref(early)))
-            prologue.append(filling)
-            steps = [*self._wait(ahead - 1), self._barrier(), *self._fill(this_trip + ahead)]
+            prologue = [self._barrier() for _ in range(self._may_repeat())] + prologue + [filling]
+            first, refill = [*self._wait(ahead - 1), self._barrier()], self._fill(this_trip + ahead)
+            if user := self._first_user():
+                insert_after(graph, user, [*refill, *self._choose_slot(this_trip)])
+            first += [*refill * (not user), *self._choose_slot(this_trip)]
+            insert_after(graph, loop.op, self._wait(0))  # the last trips copy zeros, which nothing else waits for
         else:
-            steps = [self._barrier(), *self._fill(this_trip), *self._wait(0), self._barrier()]
+            first = [self._barrier(), *self._fill(this_trip), *self._wait(0), self._barrier()]
         for fill, buffer in zip(self.fills, self.buffers, strict=True):
             remove_op(graph, fill.load)
             remove_op(graph, fill.store)
             if ahead:
                 add_slots(graph, buffer, self.slot)
-        prepend(graph, loop.op, [*steps, *self._choose_slot(this_trip)])
+        prepend(graph, loop.op, first)
         if prologue:
-            insert_before(graph, loop.op, [start := add_op(graph, ops.Scope(), prologue)])
-            move_early(graph, start)
+            insert_before(graph, loop.op, start := loop.when(loop.start < loop.stop, [add_op(graph, ops.Scope(), prologue)]))
+            move_early(graph, start[0])
 
     def _may_repeat(self) -> bool:
         outers = (self.graph.control[op] for op in self.flow.around(self.loop.op))
-        return self.stages > 1 and any(isinstance(outer, ops.ForLoopOp | ops.DoWhileOp) for outer in outers)
+        return any(isinstance(outer, ops.ForLoopOp | ops.DoWhileOp) for outer in outers)
+
+    def _first_user(self) -> int | None:
+        """Copies that follow it do not hold its loads up, and are issued among its products.
+
+        None if they would then have no time to arrive.
+        """
+        users = [op for op in self.loop.body if self.flow.combined([op]).reads.intersection(self.buffers)]
+        import os
+        if os.environ.get("TOP"): return None
+        return users[0] if self.stages > 2 or len(users) > 1 or not self.copied else None
 
     def _fill(self, number: Expr) -> list[int]:
-        graph, stores = self.graph, [copy_op(self.graph, fill.store) for fill in self.held]
-        return [
-            *self._choose_slot(number),
-            *self._on_trip(number, list(self.copied), self._copy),
-            *[add_op(graph, ops.Commit(ops.Queue.COPY)) for _ in range(bool(self.copied))],
-            *(self.loop.when(self.loop.at(number) < self.loop.stop, stores) if stores else ()),
-            *self._on_trip(number + 1, self.held, self._load),
-        ]
+        graph, copies = self.graph, self._fetch(number, list(self.copied))
+        for (fill, width), copy in zip(self.copied.items(), copies[-len(self.copied) :], strict=True):
+            graph.control[copy] = ops.LoadTileAsync(width=width, mask=graph.control[copy].mask)
+            graph.mapper.connect(copy, graph.mapper.need(fill.store, dims.LDS), dims.LDS)
+        commit = [add_op(graph, ops.Commit(ops.Queue.COPY))] if copies else []
+        stores = [copy_op(graph, fill.store) for fill in self.held]
+        return [*self._choose_slot(number), *copies, *commit, *stores, *self._fetch(number + 1, self.held)]
 
-    def _on_trip(self, number: Expr, fills: Sequence[Fill], make: Callable[[Fill], int]) -> list[int]:
-        """What `make` gives for each fill, with the addresses of another trip, if the loop has that trip."""
+    def _fetch(self, number: Expr, fills: Sequence[Fill]) -> list[int]:
+        """The addresses and then the loads of another trip. Past the last they are masked, which takes no branch."""
         if not fills:
             return []
-        graph, index = self.graph, self.loop.at(number)
-        body = [copy_tree(graph, op) for op in addressing(self.flow, [fill.load for fill in fills])]
-        shifted = add_op(graph, ops.SetCoordinate(index), [*body, *map(make, fills)], dest=self.loop.trip)
-        return self.loop.when(index < self.loop.stop, [shifted])
-
-    def _load(self, fill: Fill) -> int:
-        return copy_op(self.graph, fill.load)
-
-    def _copy(self, fill: Fill) -> int:
-        graph, copy = self.graph, copy_op(self.graph, fill.load)
-        graph.control[copy] = ops.LoadTileAsync(width=self.copied[fill], mask=graph.control[copy].mask)
-        graph.mapper.connect(copy, graph.mapper.need(fill.store, dims.LDS), dims.LDS)
-        return copy
+        graph, index, loads = self.graph, self.loop.at(number), [fill.load for fill in fills]
+        address = addressing(self.flow, loads)
+        renames = {tag: copy_dimension(graph, tag) for tag in sorted(self.flow.combined(address).writes)}
+        copies = self.loop.clone(index, [*address, *loads], renames)
+        for load in copies[len(address) :]:
+            update_op(graph, load, mask=graph.control[load].mask & (index < self.loop.stop))
+        return copies
 
     def _choose_slot(self, number: Expr) -> list[int]:
         return [add_op(self.graph, ops.Assign(number % self.stages), dest=self.slot)] if self.stages > 1 else []
