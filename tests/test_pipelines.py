@@ -34,7 +34,7 @@ def operands(random):
 
 def test_a_pipeline_prints_and_changes_as_data():
     changed = DEFAULT.without("persist").insert(passes.unroll_loop, after="specialize", factor=4, loop="k")
-    assert str(changed).splitlines()[:2] == ["specialize(target='sm_90')", "unroll_loop(factor=4, loop='k')"]
+    assert str(changed).splitlines()[:2] == ["specialize()", "unroll_loop(factor=4, loop='k')"]
     assert "persist" not in changed and "persist" in DEFAULT and "unroll_loop" not in DEFAULT
 
 

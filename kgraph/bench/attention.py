@@ -30,6 +30,7 @@ _CONTENDERS: dict[str, Callable[..., Any]] = {
     "cudnn": partial(_through, "CUDNN_ATTENTION"),
     "flash2": partial(_through, "FLASH_ATTENTION"),
 }
+_FOR_SM_80 = {OURS: partial(attention, target="sm_80"), "flash2": _CONTENDERS["flash2"]}  # the same instructions
 
 
 def _checked_times(workload: str, inputs: list[Any], make_calls: Callable[[], dict[str, Any]]) -> dict[str, float]:
@@ -47,27 +48,28 @@ def _checked_times(workload: str, inputs: list[Any], make_calls: Callable[[], di
     return seconds
 
 
-def _forward_calls(qkv: list[Any], causal: bool) -> dict[str, Any]:
-    return {name: partial(function, *qkv, causal=causal) for name, function in _CONTENDERS.items()}
+def _forward_calls(qkv: list[Any], causal: bool, contenders: dict[str, Any] = _CONTENDERS) -> dict[str, Any]:
+    return {name: partial(function, *qkv, causal=causal) for name, function in contenders.items()}
 
 
-def _backward_calls(qkv: list[Any], gradient: Any, causal: bool) -> dict[str, Any]:
+def _backward_calls(qkv: list[Any], gradient: Any, causal: bool, contenders: dict[str, Any]) -> dict[str, Any]:
     grad = partial(torch_on_gpu().autograd.grad, inputs=qkv, grad_outputs=gradient, retain_graph=True)
-    return {name: partial(grad, call()) for name, call in _forward_calls(qkv, causal).items()}
+    return {name: partial(grad, call()) for name, call in _forward_calls(qkv, causal, contenders).items()}
 
 
-def _prefill(is_backward: bool) -> Iterator[Measurement]:
+def _prefill(is_backward: bool, contenders: dict[str, Any] = _CONTENDERS) -> Iterator[Measurement]:
     for batch, heads, length, dim, causal in PREFILL:
         *qkv, gradient = inputs = random(*[(batch, heads, length, dim)] * 4)
         workload = f"{batch} x {heads} x {length} x {dim}{' causal' * causal}"
         qkv = [x.requires_grad_(is_backward) for x in qkv]
-        calls = partial(_backward_calls, qkv, gradient, causal) if is_backward else partial(_forward_calls, qkv, causal)
-        seconds = _checked_times(workload, inputs, calls)
+        calls = partial(_backward_calls, qkv, gradient) if is_backward else partial(_forward_calls, qkv)
+        seconds = _checked_times(workload, inputs, partial(calls, causal, contenders))
         flops = (10 if is_backward else 4) * batch * heads * length**2 * dim / (1 + causal)
         yield Measurement(workload, seconds, f"{flops / seconds[OURS] / 1e12:.0f} TFLOP/s")
 
 
 forward, backward = partial(_prefill, False), partial(_prefill, True)
+forward_for_sm_80, backward_for_sm_80 = partial(forward, _FOR_SM_80), partial(backward, _FOR_SM_80)
 
 
 def decode() -> Iterator[Measurement]:

@@ -29,16 +29,18 @@ def _measure(shape: Shape, inputs: list[Any], reference: Callable[..., Any], cal
     return Measurement(workload, seconds, f"{2 * shape[0] * shape[1] * shape[2] / seconds[OURS] / 1e12:.3g} TFLOP/s")
 
 
-def _plain(shapes: Sequence[Shape]) -> Iterator[Measurement]:
+def _plain(shapes: Sequence[Shape], target: str | None = None) -> Iterator[Measurement]:
     def product(a: Any, b: Any) -> Any:
         return a @ b.T
 
     for m, n, k in shapes:
         a, b = random((m, k), (n, k))
-        yield _measure((m, n, k), [a, b], product, {OURS: partial(matmul, a, b.T), "cublas": partial(product, a, b)})
+        calls = {OURS: partial(matmul, a, b.T, target=target), "cublas": partial(product, a, b)}
+        yield _measure((m, n, k), [a, b], product, calls)
 
 
 large, skinny, ragged = (partial(_plain, shapes) for shapes in (LARGE, SKINNY, RAGGED))
+large_for_sm_80 = partial(_plain, LARGE, "sm_80")
 
 
 def fused() -> Iterator[Measurement]:

@@ -19,6 +19,9 @@ _GPU_SUITES = (
     "conv",
     "conv-data",
     "conv-weights",
+    "gemm-sm80",
+    "attention-sm80",
+    "attention-backward-sm80",
     "host",
 )
 _HELP = f"""Any of {", ".join(_GPU_SUITES)} (the default is all of those), and counters.
@@ -44,6 +47,8 @@ def bench(
     runners |= {"gemm-fused": gemm.fused, "host": gemm.host, "toolchain": toolchain, "features": features}
     runners |= {"attention": attention.forward, "attention-backward": attention.backward, "decode": attention.decode}
     runners |= {"conv": conv.forward, "conv-data": conv.data, "conv-weights": conv.weights}
+    runners |= {"gemm-sm80": gemm.large_for_sm_80, "attention-sm80": attention.forward_for_sm_80}
+    runners |= {"attention-backward-sm80": attention.backward_for_sm_80}
     listings: dict[str, Any] = {"choosing": choosing, "counters": counters, "scaling": scaling}  # these have no peer
     if unknown := [name for name in suites or () if name not in runners | listings]:
         raise ArgumentError(f"no benchmark is called {', '.join(unknown)}; choose from {', '.join(runners | listings)}")

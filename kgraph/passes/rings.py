@@ -75,10 +75,8 @@ class _Ring:
             early, filling = unrolled_loop(graph, ahead, "early")
             prepend(graph, filling, self._fill(ref(early)))
             prologue = [self._barrier() for _ in range(self._may_repeat())] + prologue + [filling]
-            first, refill = [*self._wait(ahead - 1), self._barrier()], self._fill(this_trip + ahead)
-            if user := self._first_user():
-                insert_after(graph, user, [*refill, *self._choose_slot(this_trip)])
-            first += [*refill * (not user), *self._choose_slot(this_trip)]
+            first = [*self._wait(ahead - 1), self._barrier(), *self._fill(this_trip + ahead)]
+            first += self._choose_slot(this_trip)
             insert_after(graph, loop.op, self._wait(0))  # the last trips copy zeros, which nothing else waits for
         else:
             first = [self._barrier(), *self._fill(this_trip), *self._wait(0), self._barrier()]
@@ -89,22 +87,14 @@ class _Ring:
                 add_slots(graph, buffer, self.slot)
         prepend(graph, loop.op, first)
         if prologue:
-            insert_before(graph, loop.op, start := loop.when(loop.start < loop.stop, [add_op(graph, ops.Scope(), prologue)]))
+            insert_before(
+                graph, loop.op, start := loop.when(loop.start < loop.stop, [add_op(graph, ops.Scope(), prologue)])
+            )
             move_early(graph, start[0])
 
     def _may_repeat(self) -> bool:
         outers = (self.graph.control[op] for op in self.flow.around(self.loop.op))
         return any(isinstance(outer, ops.ForLoopOp | ops.DoWhileOp) for outer in outers)
-
-    def _first_user(self) -> int | None:
-        """Copies that follow it do not hold its loads up, and are issued among its products.
-
-        None if they would then have no time to arrive.
-        """
-        users = [op for op in self.loop.body if self.flow.combined([op]).reads.intersection(self.buffers)]
-        import os
-        if os.environ.get("TOP"): return None
-        return users[0] if self.stages > 2 or len(users) > 1 or not self.copied else None
 
     def _fill(self, number: Expr) -> list[int]:
         graph, copies = self.graph, self._fetch(number, list(self.copied))

@@ -88,15 +88,18 @@ def _on_buffers(problem: Problem, depth: int, value_depth: int, lean: bool) -> I
 
 
 def _on_fragments(problem: Problem, target: Target, depth: int, value_depth: int, lean: bool) -> Iterator[Design]:
-    widest = max(depth, value_depth)
-    if program_of(problem.requested_family) is DQ_DK_DV:
-        yield _fitted(problem, target, Tiling((64 if widest == 64 else 32) // (1 if lean else 2), 64, widest, widest))
+    """Tiles of 128 keys are quicker only with two stages; in the forward pass, for each of two workgroups."""
+    widest, is_backward = max(depth, value_depth), program_of(problem.requested_family) is DQ_DK_DV
+    wide = Tiling(32, 128, widest, widest) if is_backward else Tiling(128, 128, depth, value_depth)
+    fits = lean and _shared_bytes(wide, 2, 2, is_backward) <= shared_budget(target, 1 if is_backward else 2)
+    if is_backward:
+        yield _fitted(problem, target, wide if fits else Tiling(32 if lean or widest == 64 else 16, 64, widest, widest))
         return
     keys = 64 if lean and widest <= 128 else 32
-    if lean and widest <= 128:
-        yield _fitted(problem, target, Tiling(128, keys, depth, value_depth))
+    if keys == 64:
+        yield _fitted(problem, target, wide if fits else replace(wide, keys=keys))
     for shared in _ways_to_share_heads(problem):
-        yield _fitted(problem, target, Tiling(64, keys, depth, value_depth, shared))._replace(speed=0.7)
+        yield _fitted(problem, target, Tiling(64, keys, depth, value_depth, shared))._replace(speed=0.8)
 
 
 def _ways_to_share_heads(problem: Problem) -> tuple[bool, ...]:
@@ -111,8 +114,8 @@ def _fitted(problem: Problem, target: Target, tiling: Tiling) -> Design:
         for stages in (2, 1):
             if _shared_bytes(tiling, stages, dtype.bytes, is_backward) <= shared_budget(target, 1):
                 rows, units = getattr(tiling, kept), target.instructions_for(dtype)
-                waves = min(4, rows // units[0].m) if units else 0
-                return Design(tiling, "ring", stages=stages, threads=waves * target.wave_size)
+                threads = rows // units[0].m * target.wave_size if units and rows < 4 * units[0].m else None
+                return Design(tiling, "ring", stages=stages, threads=threads)
         side = looped if getattr(tiling, looped) > 16 or getattr(tiling, looped) == getattr(tiling, kept) else kept
         tiling = replace(tiling, **{side: getattr(tiling, side) // 2})
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from kgraph.dtypes import DType
 from kgraph.graph import ops
 from kgraph.graph.parameters import Access, Parameter, Storage
 from kgraph.graph.sizes import Size, is_symbolic
@@ -51,8 +52,9 @@ def plan_product(
     fixed = {name: size for name, size in sizes.items() if not is_symbolic(size)}
     storage = {**storage, **{buffer.name: buffer.usual_storage(fixed) for buffer in buffers}}
     along_rows = config.swapped == (work.out.along == "m" and config.split_k == 1)
+    stored = work.out_dtype if config.split_k == 1 else DType.F32
     pipelines: dict[TileProgram, Pipeline] = {
-        product: _own(wishes, target) if wishes.pipeline else config.pipeline(target, work.dtype, along_rows)
+        product: _own(wishes, target) if wishes.pipeline else config.pipeline(target, work.dtype, stored, along_rows)
     }
     launches = [
         ops.Launch(_stage(each, pipelines.get(each) or default_pipeline(target.name), storage)) for each in programs

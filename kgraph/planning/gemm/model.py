@@ -24,6 +24,7 @@ class Constants:
     next_launch: float = 2.18  # us
     matrix_share: float = 1.13
     lone_group_share: float = 1.57  # of that, where one group of threads has a multiprocessor to itself
+    lone_workgroup_share: float = 1  # and where a workgroup has it, so that nothing hides its barriers
     vector_share: float = 0.702
     shared_share: float = 2.28
     dram_share: float = 1.1
@@ -59,8 +60,10 @@ class Constants:
     unaligned_pack: float = 1.31  # and for one that loads element by element
 
 
-# Where threads load their own fragments. Set from a few runs of the sm_80 kernels on an H100, and used for every chip.
-_ON_FRAGMENTS = Constants(matrix_share=0.8, shared_share=1, box=0, step=40, latency=0.8, port_bytes=100, sharpness=3)
+# Where threads load their own fragments. These are not fitted: they rank sm_80's kernels as an H100 runs them.
+_ON_FRAGMENTS = Constants(
+    matrix_share=0.85, lone_group_share=0.87, lone_workgroup_share=0.92, shared_share=1, box=0, latency=0.4, sharpness=2
+)
 
 
 def estimate(work: Workload, target: Target, columns: Columns, constants: Constants | None = None) -> Columns:
@@ -147,7 +150,9 @@ def _computing(work: Workload, target: Target, x: Columns, c: Constants, togethe
     """One trip on one multiprocessor: the products, or the shared memory that feeds them."""
     rates, units = target.rates, target.multiprocessors
     flops = 2 * x["rows"] * x["columns"] * x["tile_k"] * together
-    lone = np.where(x["threads"] * together > 128, 1, c.lone_group_share)
+    lone = np.where(x["threads"] * together > 128, 1, c.lone_group_share) * np.where(
+        together > 1, 1, c.lone_workgroup_share
+    )
     on_units = flops * units / ((rates.on_matrix_units(work.dtype) or 1) * c.matrix_share * lone)
     on_units = on_units * np.where(x["threads"] > 256, c.third_group, 1)
     lines = x["rows"] / 64 * (64 + x["columns"]) + x["rows"] + x["columns"]

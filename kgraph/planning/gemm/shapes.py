@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -15,7 +14,7 @@ from kgraph.analysis.occupancy import REGISTERS_FOR_ADDRESSES, occupancy, shared
 from kgraph.dtypes import DType
 from kgraph.graph.descriptors import LINE_BYTES
 from kgraph.passes.workgroups import MOST_SUMS, threads_for
-from kgraph.planning.gemm.config import GROUP, SMALLEST_STAGED
+from kgraph.planning.gemm.config import GROUP, staging_bytes
 from kgraph.targets.records import MatrixInstruction, Target
 
 Columns = dict[str, np.ndarray]
@@ -91,26 +90,23 @@ class _Sizer:
         threads = GROUP if resident > 1 else threads_for(self.units, rows, columns)
         on_units = any(depth % each.k == 0 and each.groups(rows, columns, threads) for each in self.units)
         stage_bytes, sums = (rows + columns) * depth * self.dtype.bytes, -(-rows * columns // threads)
-        staging = self._staging_bytes(rows, columns, 2 if resident == 1 and target.copy_engine else 1) * on_units
+        slots = 2 if resident == 1 and target.copy_engine else 1
+        staging = staging_bytes(rows, columns, self.stored_bytes, slots) * on_units
         if target.copy_engine:
-            useful, launched, fragments = _MOST_STAGES if on_units else _THREAD_TILE_STAGES, threads + GROUP, 0
+            most = max(1, min((budget - staging) // stage_bytes, _MOST_STAGES if on_units else _THREAD_TILE_STAGES))
+            depths, launched, operands = [most, *[most // 2] * (resident == 1 and most > 1)], threads + GROUP, 0
         else:
-            staging *= staging + 2 * stage_bytes <= budget  # as coalesce_stores has it
-            useful = _MOST_COPIED_BY_THREADS if target.copy_widths else _MOST_THROUGH_REGISTERS
-            launched, fragments = threads, sums // 2 + stage_bytes // (4 * threads) * (not target.copy_widths)
-        most = max(1, min((budget - staging) // stage_bytes, useful))
-        registers = min(sums + fragments + REGISTERS_FOR_ADDRESSES, target.registers // (resident * launched))
+            most = min(
+                budget // stage_bytes, _MOST_COPIED_BY_THREADS if target.copy_widths else _MOST_THROUGH_REGISTERS
+            )
+            depths, launched = list(range(max(most, 1), 0, -1)), threads
+            operands = sums // 2 + stage_bytes // (4 * threads) * (not target.copy_widths)
+        registers = min(sums + operands + REGISTERS_FOR_ADDRESSES, target.registers // (resident * launched))
 
         def shape(stages: int) -> Shape:
-            shared = stages * stage_bytes + staging
+            shared = stages * stage_bytes
+            shared += staging if target.copy_engine or shared + staging <= budget else 0
             fits = occupancy(target, launched, registers, shared).workgroups
             return Shape(rows, columns, depth, resident, threads, sums, on_units, stages, shared, fits)
 
-        fewer = [most // 2] * (resident == 1 and most > 1) if target.copy_engine else range(most - 1, 0, -1)
-        return [shape(stages) for stages in (most, *fewer)]
-
-    def _staging_bytes(self, rows: int, columns: int, slots: int) -> int:
-        """A result leaves through buffers of one line's width, if it can be cut so."""
-        part = math.gcd(columns, LINE_BYTES // self.stored_bytes)
-        width = slots * part if 16 <= part < columns else columns
-        return rows * width * self.stored_bytes * (rows * columns >= SMALLEST_STAGED)
+        return list(map(shape, depths))
