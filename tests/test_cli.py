@@ -66,7 +66,7 @@ def test_a_saved_plan_is_checked_analysed_and_emitted(tmp_path):
     assert "no race" in kgraph("check", saved).stdout
     (report,) = json.loads(kgraph("analyze", saved, "--size", "K=64", "--json").stdout)
     assert report["totals"]["flops"] == 2 * 4096 * 4096 * 64
-    assert kgraph("emit", saved).stdout == kg.load(saved).stages[0].source()
+    assert "cudaError_t launch(const void* a, const void* b, void* out" in kgraph("emit", saved).stdout
 
 
 def test_check_names_the_pass_and_fails(tmp_path):

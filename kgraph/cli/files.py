@@ -11,6 +11,9 @@ from typer import Argument, Exit, Option
 File = Annotated[Path, Argument(help="A graph or a plan, as kg.save wrote it.")]
 PipelineFile = Annotated[Path | None, Option(help="Lower the tile program with this saved pipeline.")]
 SizeOptions = Annotated[list[str] | None, Option("--size", metavar="NAME=N", help="A symbol's value.")]
+InputOptions = Annotated[
+    list[str] | None, Option("--input", metavar="NAME=X", help="A .npy file for a tensor, or a scalar's value.")
+]
 StageNumber = Annotated[int | None, Option("--stage", help="Only this stage of a plan, counting from 0.")]
 AsJson = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 
@@ -20,9 +23,7 @@ def check(
     pipeline: PipelineFile = None,
     stage: StageNumber = None,
     size: SizeOptions = None,
-    inputs: Annotated[
-        list[str] | None, Option("--input", metavar="NAME=X", help="A .npy file for a tensor, or a scalar's value.")
-    ] = None,
+    inputs: InputOptions = None,
     orders: Annotated[int, Option(help="How many shuffled orders to run, besides program order.")] = 1,
     as_json: AsJson = False,
 ) -> None:
@@ -64,15 +65,23 @@ def emit(
     output: Annotated[
         Path | None, Option("--output", "-o", help="Write the source here, and not to the screen.")
     ] = None,
+    target: Annotated[str | None, Option(help="The hardware to lower a tile-level graph for.")] = None,
+    main: Annotated[
+        bool, Option("--main", help="Add a main that checks and times the kernels, at --size and with --input.")
+    ] = False,
+    size: SizeOptions = None,
+    inputs: InputOptions = None,
 ) -> None:
-    """Print the source. Where a plan has several kernels, each has a namespace."""
-    from kgraph.cli.saved import Saved
+    """Write one CUDA or HIP file, with the kernels and a C++ function that launches them."""
+    from kgraph.cli.saved import Saved, read_inputs, read_sizes
+    from kgraph.export import export_source
+    from kgraph.export.binding import Binding
     from kgraph.files import write_atomically
 
-    sources = [each.source() for each in Saved(file, pipeline, stage).stages]
-    if len(sources) > 1:
-        sources = [f"namespace stage_{number} {{\n{source}}}\n" for number, source in enumerate(sources)]
+    saved = Saved(file, pipeline, stage, target)
+    sizes, given = read_sizes(size or (), Binding(saved.plan).sizes), read_inputs(inputs or (), saved.stages)
+    source = export_source(saved.plan, output, main, sizes, given)
     if output:
-        write_atomically(output, "\n".join(sources))
+        write_atomically(output, source)
     else:
-        print("\n".join(sources), end="")
+        print(source, end="")

@@ -4,28 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from kgraph.analysis.report import Analysis, size_names
+from kgraph.api.graphs import pipeline_for
 from kgraph.errors import ArgumentError, FormatError
+from kgraph.graph import ops
 from kgraph.graph.kernel import KernelGraph
 from kgraph.io import load
 from kgraph.io.document import within
-from kgraph.passes import Pipeline, RewriteError, default_pipeline
+from kgraph.passes import Pipeline, RewriteError
 from kgraph.passes.checking import check_pipeline
 from kgraph.planning.plan import Plan
 from kgraph.planning.stage import Stage
 from kgraph.sim.examples import example_arguments, example_sizes
 from kgraph.sim.findings import CheckError
 from kgraph.sim.orders import run_in_orders
+from kgraph.targets import target_of
 
 
 class Saved:
-    def __init__(self, file: Path, pipeline_file: Path | None, only: int | None) -> None:
-        loaded, pipeline = load(file), pipeline_file and load(pipeline_file)
+    def __init__(self, file: Path, pipeline_file: Path | None, only: int | None, target: str | None = None) -> None:
+        loaded, pipeline = load(file), load(pipeline_file) if pipeline_file else None
         if not isinstance(loaded, KernelGraph | Plan):
             hint = "; give a graph or a plan, and this file as --pipeline" * isinstance(loaded, Pipeline)
             raise ArgumentError(f"{file} holds neither a graph nor a plan{hint}")
@@ -34,9 +38,12 @@ class Saved:
         self.is_rewritten = isinstance(loaded, KernelGraph) or bool(pipeline_file)
         self.sizes: dict[str, int] = {}
         self.defaults: Mapping[str, Any] = {}
+        self._whole = loaded if isinstance(loaded, Plan) else None
+        lowering, self._is_part = pipeline_for(target, None, pipeline), only is not None
         with within(file):
             if isinstance(loaded, KernelGraph):
-                self.stages = [Stage(loaded, default_pipeline())] if not pipeline else [Stage(lambda: loaded, pipeline)]
+                program = (lambda: loaded) if pipeline else loaded  # the pipeline's setter lowers it, once
+                self.stages = [Stage(program, lowering, parameters=loaded.kernel.parameters)]
             else:
                 self.stages, self.defaults = [launch.stage for launch in loaded._launches()], loaded._defaults
                 self.sizes = {name: size for name, size in loaded._interface.sizes.items() if isinstance(size, int)}
@@ -45,8 +52,19 @@ class Saved:
             self.stages = self.stages if only is None else [self.stages[only]]
             for stage in self.stages:
                 if pipeline:
-                    stage.pipeline = pipeline
+                    stage.pipeline = lowering
                 stage.graph.validate()
+                if target and (own := target_of(stage.graph).name) != target:
+                    raise ArgumentError(f"it is already lowered for {own}; plan it again, for {target}")
+
+    @cached_property
+    def plan(self) -> Plan:
+        """The whole plan, or else the one stage as a plan, at the sizes that it had."""
+        if self._whole and not self._is_part:
+            return self._whole
+        (stage,), sizes = self.stages, self._whole._interface.sizes if self._whole else {}
+        signature = ops.Kernel(stage.graph.kernel.name, stage.parameters)
+        return Plan(signature, [ops.Launch(stage)], sizes=sizes, defaults=self.defaults)
 
     def symbols(self) -> set[str]:
         return {name for stage in self.stages for name in size_names(stage.graph)}
@@ -56,7 +74,9 @@ def _pairs(options: Iterable[str], flag: str, known: Collection[str]) -> Iterato
     for option in options:
         name, _, value = (part.strip() for part in option.partition("="))
         if name not in known or not value:
-            raise ArgumentError(f"{flag} {option}: expected NAME=VALUE, with one of {', '.join(sorted(known))}")
+            raise ArgumentError(
+                f"{flag} {option}: expected NAME=VALUE, with one of: {', '.join(sorted(known)) or 'none'}"
+            )
         yield name, value
 
 

@@ -15,6 +15,7 @@ false float for friend goto if inline int long main mutable namespace new noexce
 private protected public register reinterpret_cast requires return short signed sizeof static static_assert static_cast
 struct switch template this thread_local throw true try typedef typeid typename typeof union unsigned using virtual void
 volatile wchar_t while xor xor_eq NULL assert linux unix threadIdx blockIdx blockDim gridDim warpSize size_t
+errno stdin stdout stderr EOF BUFSIZ NAN INFINITY M_E M_PI INT_MAX INT_MIN RAND_MAX
 """
 
 

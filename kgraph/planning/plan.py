@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property, lru_cache
+from os import PathLike
 from typing import Any
 
 import sympy
 
 from kgraph.analysis.binding import Sizes, checked_scalar, match_arguments
 from kgraph.analysis.shared import shared_memory
+from kgraph.files import write_atomically
 from kgraph.graph import dims, ops
 from kgraph.graph.indexing import symbols_of
 from kgraph.graph.kernel import KernelGraph
@@ -81,6 +83,22 @@ class Plan:
             lines.append(f"stage {number}: {stage.name}, {threads} threads, {shared:.0f} KiB of shared memory")
             lines += [f"  {note}" for note in stage._result().notes]
         return "\n".join(lines)
+
+    def export(
+        self,
+        path: str | PathLike[str],
+        *,
+        main: bool = False,
+        sizes: Sizes | None = None,
+        inputs: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Write one CUDA or HIP file with the kernels and a C++ launcher; with `main`, also a check and a timing.
+
+        `sizes` and `inputs` give main its values for symbols, and for scalars and tables.
+        """
+        from kgraph.export import export_source
+
+        write_atomically(path, export_source(self, path, main, sizes or {}, inputs or {}))
 
     def __call__(self, /, *args: Any, sizes: Sizes | None = None, workspace: Any = None, **keywords: Any) -> Any:
         return self._run(args, keywords, sizes, workspace)

@@ -1,0 +1,79 @@
+"""The C++ main that checks and times a launcher."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+import ml_dtypes
+
+from kgraph.export.dialects import Dialect
+from kgraph.export.launcher import Launcher, listed, type_of
+from kgraph.export.reference import extent
+from kgraph.export.trials import Array, Trial
+
+HEADERS = ("algorithm", "cmath", "cstdio", "cstdlib", "cstring", "vector")
+
+
+def harness(trials: Sequence[Trial], dialect: Dialect, kernels: Sequence[str]) -> Iterator[str]:
+    """Defines check(). Each trial but the last has a launcher of its own, for its own sizes."""
+    yield dialect.support("check")
+    for number, trial in enumerate(trials):
+        yield f"namespace trial_{number} {{"
+        if trial is not trials[-1]:
+            launcher = Launcher(trial.binding, dialect, kernels)
+            yield from (*launcher.declarations(), *launcher.definitions(), "")
+        yield from _trial(trial, dialect, "" if trial is trials[-1] else "The same kernels, at small sizes: ")
+        yield f"}}  // namespace trial_{number}\n"
+    yield f"inline int check() {{ return run({{{', '.join(f'trial_{n}::trial()' for n in range(len(trials)))}}}); }}"
+
+
+def _trial(trial: Trial, dialect: Dialect, heading: str) -> Iterator[str]:
+    binding, api = trial.binding, dialect.prefix
+    places = {array.tensor.parameter.name: number for number, array in enumerate(trial.arrays)}
+    scalars = {
+        binding.names[p.name]: trial.values[binding.names[p.name]] for p in binding.parameters if not p.is_tensor
+    }
+    sizes = [str(trial.number(size)) for size in binding.sizes.values()]
+    arguments = [
+        f"({type_of(p)})tensors[{places[p.name]}]" if p.is_tensor else _number(scalars[binding.names[p.name]])
+        for p in binding.parameters
+    ]
+    yield f"inline {api}Error_t call(void** tensors, void* workspace, {api}Stream_t stream, const char** refusal) {{"
+    yield from listed("  return launch(", [*arguments, *sizes, "workspace", "stream", "{}", "refusal"], ");")
+    yield "}"
+    for number, array in enumerate(trial.arrays):
+        bits = array.contents.view(f"u{array.contents.itemsize}").tolist()
+        samples = [f"{{{offset}, {_number(value)}}}" for offset, value in array.samples.items()]
+        yield from listed(f"const unsigned contents_{number}[] = {{", map(hex, bits or [0]), "};")
+        yield from listed(f"const Sample samples_{number}[] = {{", samples, "};") if samples else ()
+    shapes = [f"{binding.names[name]} {trial.arrays[number].shape}" for name, number in places.items()]
+    call = ", ".join([*shapes, *(f"{name} = {value!s}" for name, value in scalars.items())])
+    yield "inline Trial trial() {"
+    yield f'  return {{"{heading}{call}\\n  {trial.method}",'
+    yield f"          workspace_bytes({', '.join(sizes)}), call, {{"
+    for name, number in places.items():
+        yield f'    {{"{binding.names[name]}", {_fields(trial.arrays[number], number)}}},'
+    yield "  }};"
+    yield "}"
+
+
+def _fields(array: Array, number: int) -> str:
+    """Those of a Tensor in check.inc, after its name."""
+
+    def vector(name: str) -> str:
+        return f"{{std::begin({name}_{number}), std::end({name}_{number})}}"
+
+    dtype = array.tensor.parameter.dtype
+    info = ml_dtypes.finfo(dtype.numpy) if dtype.kind == "float" else None
+    layout = f"{{{dtype.bytes}, {info.nexp if info else 0}, {info.nmant if info else 0}}}"
+    before = f"{extent(array.shape, array.strides)}, {vector('contents')}, {array.seed}u"
+    after = f"{str(array.complete).lower()}, {array.absolute:.3g}, {array.relative:.3g}"
+    return f"{layout}, {before}, {after}, {vector('samples') if array.samples else '{}'}"
+
+
+def _number(value: float) -> str:
+    """Ten digits tell all 32-bit numbers apart."""
+    return (
+        f"{value:.10g}" if math.isfinite(value) else "NAN" if math.isnan(value) else f"{'-' * int(value < 0)}INFINITY"
+    )

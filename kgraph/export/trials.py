@@ -1,0 +1,230 @@
+"""What an exported main runs: sizes, inputs, and samples of the results that the simulator gives for them."""
+
+from __future__ import annotations
+
+import numbers
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from kgraph.analysis.binding import Sizes, checked_scalar, value_of
+from kgraph.dtypes import ARITHMETIC, DType
+from kgraph.errors import ArgumentError, LimitError
+from kgraph.export.binding import Binding, Tensor
+from kgraph.export.reference import Cells, TooLarge, extent, simulate
+from kgraph.graph.evaluate import evaluate
+from kgraph.graph.expr import as_expr
+from kgraph.graph.indexing import graph_symbols, stride_symbols, symbols_of
+from kgraph.graph.kernel import KernelGraph
+from kgraph.graph.parameters import MULTIPROCESSORS, WIDEST_ACCESS, Access
+from kgraph.planning.stage import Stage
+from kgraph.sim.examples import _steers, example_sizes
+from kgraph.sim.orders import tolerance
+from kgraph.targets import target_of
+
+_USUAL_SIZE, _USUAL_FLOAT = 256, 0.75  # not 1, so that a factor that is lost shows
+_CHOICES, _SAMPLES, _MAX_GIVEN = 64, 2048, 2**20
+# Shares of a result's largest element. Matrix units truncate their sums, and keep few bits of 8-bit products'.
+_LEAST_SLACK, _EIGHT_BIT_SLACK = 1e-3, 1e-2
+
+
+@dataclass
+class Array:
+    """A tensor argument: what it holds before the call, and what it must hold afterwards."""
+
+    tensor: Tensor
+    shape: list[int]
+    strides: list[int]
+    contents: np.ndarray
+    seed: int  # with which a hash of each offset picks from `contents`; 0 if that holds every element
+    complete: bool = False  # no element of the result is NaN
+    absolute: float = 0
+    relative: float = 0
+    samples: dict[int, float] = field(default_factory=dict)
+
+    def cells(self) -> Cells:
+        parameter = self.tensor.parameter
+        contents = self.contents.astype(ARITHMETIC[parameter.dtype.kind].numpy)
+
+        def initial(offsets: np.ndarray) -> np.ndarray:
+            return contents.take(_hash(offsets, self.seed) & (len(contents) - 1) if self.seed else offsets)
+
+        return Cells(parameter, self.shape, self.strides, initial)
+
+
+def _hash(offsets: np.ndarray, seed: int) -> np.ndarray:
+    """As in check.inc."""
+    x = offsets.astype(np.uint32) * np.uint32(0x9E3779B1) + np.uint32(seed)
+    x = (x ^ x >> 15) * np.uint32(0x85EBCA77)
+    return (x ^ x >> 13) * np.uint32(0xC2B2AE3D) >> 16
+
+
+def _reference(stage: Stage) -> KernelGraph:
+    """The graph as it was built, unless an edit has made that another kernel."""
+    return stage.graph if stage._is_edited else stage._built_program()
+
+
+class Trial:
+    """One call of a launcher. `values` has a number for each of its variables."""
+
+    def __init__(self, binding: Binding, sizes: Mapping[str, int], inputs: Mapping[str, Any]) -> None:
+        self.binding, self.method = binding, "too large to simulate, so no value is compared"
+        self._graphs = {stage: _reference(stage) for stage in binding.stages}
+        self.values: dict[str, Any] = {MULTIPROCESSORS: target_of(binding.stages[0].graph).multiprocessors}
+        self.values |= {variable.data: sizes[name] for name, variable in binding.sizes.items()}
+        for scalar in (p for p in binding.parameters if not p.is_tensor):
+            usual = binding.plan._defaults.get(scalar.name, _USUAL_FLOAT if scalar.dtype.kind == "float" else 1)
+            value = checked_scalar(scalar, inputs.get(scalar.name, usual))
+            self.values[binding.names[scalar.name]] = np.float32(value) if isinstance(value, float) else value
+        for condition, text in binding.requirements.items():
+            tight = binding.tight(condition)
+            if {leaf.data for leaf in tight.leaves} <= self.values.keys() and not evaluate(tight, self.values):
+                raise ArgumentError(f"the kernels assume that {text}, which is not so of main's sizes, {dict(sizes)}")
+        self._arrays = {name: self._array(tensor, inputs.get(name)) for name, tensor in binding.tensors.items()}
+        self.arrays = [self._arrays[p.name] for p in binding.parameters if p.is_tensor]
+
+    def number(self, value: Any) -> int:
+        return value_of(self.binding.tight(as_expr(value)), self.values)
+
+    def _array(self, tensor: Tensor, given: Any) -> Array:
+        name, dtype, access = tensor.parameter.name, tensor.parameter.dtype, tensor.parameter.access
+        shape, strides = ([self.number(x) for x in part] for part in (tensor.shape, tensor.strides))
+        if given is not None:
+            return Array(tensor, shape, strides, _laid_out(name, given, dtype, shape, strides), 0)
+        if access is Access.OUT:
+            uses = Counter(p.access for g in self._graphs.values() for p in g.kernel.parameters if p.name == name)
+            whole = name in self.binding.cleared or uses[Access.INOUT] != 1  # two kernels share the work out
+            complete = whole and dtype.kind == "float" and extent(shape, strides) == np.prod(shape)
+            return Array(tensor, shape, strides, np.full(dtype.bytes, 0xFF, np.uint8).view(dtype.numpy), 1, complete)
+        if dtype.kind == "int" and any(_steers(graph, name) for graph in self._graphs.values()):
+            raise ArgumentError(
+                f"{name} holds lengths or indices, so main cannot make it up; give its {shape} values with "
+                f"--input {name}=FILE.npy, or in inputs="
+            )
+        positive = (np.arange(_CHOICES // 2) + np.sqrt(0.3)) / (_CHOICES // 2)
+        choices = np.concatenate([positive, -positive]) * (8 if dtype.kind == "int" else 1)
+        choices = np.abs(choices) if dtype is DType.U8 else choices
+        return Array(tensor, shape, strides, choices.astype(dtype.numpy), zlib.crc32(ascii(name).encode()) | 1)
+
+    def sample(self) -> None:
+        """Simulate the plan, and keep samples of its results."""
+        cells = {name: array.cells() for name, array in self._arrays.items()}
+        done = count = 0
+        for step in self.binding.steps:
+            if isinstance(step, str):
+                cells[step].clear()
+                continue
+            graph = self._graphs[step]
+            own = {p.name: cells[p.name] for p in graph.kernel.parameters if p.is_tensor}
+            # What a workgroup writes is final only if no other kernel has a hand in it.
+            shared = any(own[p.name].written.any() for p in graph.kernel.parameters if p.is_written)
+            may_sample = step is self.binding.steps[-1] and not shared
+            done, count = simulate(graph, self._symbols(graph), own, may_sample)
+        results = [array for array in self.arrays if array.tensor.parameter.is_written]
+        for array in results:
+            self._keep(array, cells[array.tensor.parameter.name], whole=done == count)
+        if not any(np.isfinite(value) for array in results for value in array.samples.values()):
+            raise ArgumentError("at these sizes and inputs the plan writes no number, so main would check nothing")
+        lowered = any(graph.kernel.level == "thread" for graph in self._graphs.values())
+        graphs = "the graphs (some only as lowered, so their passes go unchecked)" if lowered else "the tile programs"
+        part = f", which ran {done} of the last kernel's {count} workgroups" * (done < count)
+        self.method = f"compared with kgraph's simulation of {graphs}{part}"
+
+    def _symbols(self, graph: KernelGraph) -> dict[str, Any]:
+        kernel, values = graph.kernel, dict[str, Any]()
+        for p in kernel.parameters:
+            if p.is_tensor:
+                pairs = zip(map(str, p.strides), self._arrays[p.name].strides, strict=True)
+                values |= {name: stride for name, stride in pairs if name in stride_symbols(kernel)}
+            else:
+                values[p.name] = self.values[self.binding.names[p.name]]
+        return values | {
+            s.data: self.number(self.binding.value(s)) for s in graph_symbols(graph) if s.data not in values
+        }
+
+    def _keep(self, array: Array, cells: Cells, whole: bool) -> None:
+        """Of the elements that were written; and if all are known, of those that must be left alone too."""
+        generator, dtype, written = np.random.default_rng(0), cells.parameter.dtype, np.flatnonzero(cells.written)
+        chosen = [written[:1], written[-1:], generator.choice(written, min(len(written), _SAMPLES), replace=False)]
+        if whole and len(written) < cells.length:
+            chosen.append(generator.choice(cells.length, min(cells.length, _SAMPLES // 4), replace=False))
+        offsets = np.unique(np.concatenate(chosen))
+        values = cells[offsets]
+        array.samples = dict(zip(offsets.tolist(), values.tolist(), strict=True))
+        array.complete &= not np.isnan(cells[written]).any() and not np.isnan(values).any()
+        if dtype.kind == "float":
+            dtypes = {tensor.parameter.dtype for tensor in self.binding.tensors.values()}
+            least = _EIGHT_BIT_SLACK if dtypes & {DType.F8, DType.BF8} else _LEAST_SLACK
+            largest = np.abs(values[np.isfinite(values)]).max(initial=0)
+            array.absolute = float(largest) * max(least, *map(tolerance, self._graphs.values()))
+            array.relative = float(ml_dtypes.finfo(dtype.numpy).eps)
+
+
+def _laid_out(name: str, given: Any, dtype: DType, shape: list[int], strides: list[int]) -> np.ndarray:
+    array = np.asarray(given)
+    if list(array.shape) != shape or not np.can_cast(
+        array.dtype, np.int64 if dtype.kind == "int" else float, "same_kind"
+    ):
+        raise ArgumentError(f"{name} must be {dtype} {shape}, not {array.dtype} {list(array.shape)}")
+    if (length := extent(shape, strides)) > _MAX_GIVEN:
+        raise LimitError(f"{name} has {length:,} elements; an input that is written into main may have {_MAX_GIVEN:,}")
+    memory = np.zeros(length, dtype.numpy)
+    np.lib.stride_tricks.as_strided(memory, shape, [stride * dtype.bytes for stride in strides])[...] = array
+    return memory
+
+
+def plan_trials(binding: Binding, sizes: Sizes, inputs: Mapping[str, Any]) -> list[Trial]:
+    """The last is at the plan's own sizes. If that is too large to simulate, one at small sizes comes first."""
+    takes = [p.name for p in binding.parameters if p.access is not Access.OUT]
+    if unknown := [name for name in inputs if name not in takes]:
+        raise ArgumentError(f"the plan has no input {unknown[0]}; it has {', '.join(takes) or 'none'}")
+    full = Trial(binding, _chosen_sizes(binding, sizes, inputs), inputs)
+    with suppress(TooLarge):
+        full.sample()
+        return [full]
+    if tables := [name for name in inputs if name in binding.tensors]:
+        raise LimitError(
+            f"the plan is too large to simulate, and {tables[0]} fixes its sizes; export a smaller problem"
+        )
+    for smaller in _smaller_sizes(full):
+        with suppress(TooLarge):
+            small = Trial(Binding(binding.plan, smaller), {}, inputs)
+            small.sample()
+            for array, twin in zip(full.arrays, small.arrays, strict=True):
+                array.complete &= twin.complete
+            return [small, full]
+    raise LimitError("the plan is too large to simulate, even with its sizes cut; export it without main")
+
+
+def _chosen_sizes(binding: Binding, sizes: Sizes, inputs: Mapping[str, Any]) -> dict[str, int]:
+    """Those that are given, then those that the inputs' shapes give, and then small ones."""
+    chosen = {str(name): value for name, value in sizes.items()}
+    for name, value in chosen.items():
+        if name not in binding.sizes:
+            raise ArgumentError(f"the plan leaves no size {name} open; it leaves {', '.join(binding.sizes) or 'none'}")
+        if not isinstance(value, numbers.Integral):
+            raise ArgumentError(f"{name} must be an integer, not {value!r}")
+    tensors = [(binding.tensors[name].shape, np.shape(x)) for name, x in inputs.items() if name in binding.tensors]
+    lengths = {size: length for pair in tensors for size, length in zip(*pair, strict=False)}
+    stage = binding.stages[0]
+    usual = {} if binding.plan.problem else example_sizes([_reference(stage), stage.graph])
+    return {
+        name: int(chosen.get(name, lengths.get(size, usual.get(name, _USUAL_SIZE))))
+        for name, size in binding.sizes.items()
+    }
+
+
+def _smaller_sizes(full: Trial) -> Iterator[dict[str, int]]:
+    """Long axes are cut first, and keep their remainders. Few multiprocessors make persistent kernels loop."""
+    sizes = {name: full.number(value) for name, value in full.binding.symbols().items()} | {MULTIPROCESSORS: 3}
+    shapes = [parameter.shape for parameter in full.binding.parameters]
+    batches = symbols_of(*(s for shape in shapes for s in shape[:1])) - symbols_of(*(s for x in shapes for s in x[1:]))
+    for longest, batch in ((528, None), (528, 2), (272, 2), (144, 1)):
+        cut = {name: min(size, longest + size % WIDEST_ACCESS) for name, size in sizes.items()}
+        yield cut | {name: min(cut[name], batch) for name in batches if batch}
