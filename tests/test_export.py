@@ -37,6 +37,11 @@ def exported(plan, folder, name="plan.cu", **options):
     return folder / name
 
 
+def samples_of(source, tensor):
+    listed = source.split(f"samples_{tensor}[] = ")[1].partition(";")[0]
+    return {int(offset): float(value) for offset, value in re.findall(r"\{(\d+), (.*?),", listed)}
+
+
 def build(file):
     """With the command in the file's head."""
     command = file.read_text().splitlines()[2].removeprefix("//").split()
@@ -69,7 +74,7 @@ def test_main_passes_when_each_launch_is_simulated(tmp_path, capfd, problem, cho
 def test_main_fails_for_a_wrong_value_and_for_an_element_that_is_not_written(tmp_path, capfd):
     plan = kg.plan(kg.Gemm(64, 64, 16))
     file = exported(plan, tmp_path)
-    samples = {int(offset) for offset in re.findall(r"\{(\d+), [-\d.e]+\}", file.read_text().split("samples_2")[1])}
+    samples = samples_of(file.read_text(), 2)
     gpu = MockGpu(plan, file)
     gpu.spoil = lambda results: np.add.at(results["out"], (-1, -1), 0.02)
     assert gpu.call() == 1 and re.search(r"out\[4095\] is .*1 of \d+ samples", capfd.readouterr().out, re.DOTALL)
@@ -134,12 +139,12 @@ def test_a_huge_launch_is_sampled_and_the_samples_are_the_product(tmp_path, monk
         x = (x ^ x >> 15) * 0x85EBCA77 & 0xFFFFFFFF
         return np.uint16([int(bits, 16) for bits in choices]).view(np.float16)[((x ^ x >> 13) * 0xC2B2AE3D >> 16) % 64]
 
-    samples, k = re.findall(r"\{(\d+), ([-\d.e]+)\}", source.split("samples_2")[1]), np.arange(8192, dtype=np.uint64)
-    assert len(samples) > 2000 and int(samples[-1][0]) == 8192**2 - 1
-    for offset, value in samples[::100]:
-        row, column = divmod(int(offset), 8192)
+    samples, k = samples_of(source, 2), np.arange(8192, dtype=np.uint64)
+    assert len(samples) > 2000 and max(samples) == 8192**2 - 1
+    for offset, value in list(samples.items())[::100]:
+        row, column = divmod(offset, 8192)
         product = programs.wide(elements(0, row * 8192 + k)) @ programs.wide(elements(1, k * 8192 + column))
-        assert float(value) == pytest.approx(product, rel=1e-3, abs=1e-3)
+        assert value == pytest.approx(product, rel=1e-3, abs=1e-3)
 
 
 def test_a_plan_that_cannot_be_sampled_is_compared_at_small_sizes_and_says_so(tmp_path, monkeypatch, capfd):
@@ -207,5 +212,6 @@ def test_an_exported_plan_passes_its_own_check_on_a_gpu(torch, tmp_path, case):
 
 def test_a_wrong_kernel_fails_its_check_on_a_gpu(torch, tmp_path):
     file = exported(kg.plan(kg.Gemm(256, 256, 256, alpha=2)), tmp_path)
-    file.write_text(file.read_text().replace("tensors[2], 2,", "tensors[2], 2.02,"))
-    assert subprocess.run([build(file)]).returncode == 1
+    source, count = re.subn(r"tensors\[2\], 2.0,", "tensors[2], 2.02,", file.read_text())
+    file.write_text(source)
+    assert count == 1 and subprocess.run([build(file)]).returncode == 1

@@ -4,7 +4,7 @@ struct Format {
 
 struct Sample {
   i64 offset;
-  double value;
+  double value, allowed;  // the error
 };
 
 struct Tensor {
@@ -14,7 +14,6 @@ struct Tensor {
   std::vector<unsigned> contents;  // bit patterns: one for each element, or a few from which a hash picks
   unsigned seed;                   // of that hash, or 0
   bool complete;                   // no element of the result is NaN
-  double absolute, relative;       // the error that is allowed
   std::vector<Sample> samples;
 };
 
@@ -69,12 +68,12 @@ inline bool is_right(const Tensor& t, const void* device) {
   for (const Sample& sample : t.samples) {
     const double value = decode(&host[sample.offset * t.format.bytes], t.format), wanted = sample.value;
     if (value == wanted || (std::isnan(value) && std::isnan(wanted))) continue;
-    const double share = std::fabs(value - wanted) / (t.absolute + t.relative * std::fabs(wanted));
+    const double share = std::fabs(value - wanted) / sample.allowed;
     worst = std::fmax(worst, share);
     if (!(share <= 1) && ++wrong <= 3) std::printf("  %s[%lld] is %g, not %g\n", t.name, sample.offset, value, wanted);
   }
   if (!t.samples.empty())
-    std::printf("  %s: %lld of %zu samples are wrong; the worst error is %.2g of what is allowed\n", t.name, wrong,
+    std::printf("  %s: %lld of %zu samples are wrong; the worst error is %.2f of what is allowed\n", t.name, wrong,
                 t.samples.size(), worst);
   if (t.complete) {
     for (i64 i = 0; i < t.length; ++i) missing += std::isnan(decode(&host[i * t.format.bytes], t.format));

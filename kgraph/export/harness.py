@@ -44,7 +44,7 @@ def _trial(trial: Trial, dialect: Dialect, heading: str) -> Iterator[str]:
     yield "}"
     for number, array in enumerate(trial.arrays):
         bits = array.contents.view(f"u{array.contents.itemsize}").tolist()
-        samples = [f"{{{offset}, {_number(value)}}}" for offset, value in array.samples.items()]
+        samples = [f"{{{offset}, {_number(value)}, {allowed:.2g}}}" for offset, value, allowed in array.samples]
         yield from listed(f"const unsigned contents_{number}[] = {{", map(hex, bits or [0]), "};")
         yield from listed(f"const Sample samples_{number}[] = {{", samples, "};") if samples else ()
     shapes = [f"{binding.names[name]} {trial.arrays[number].shape}" for name, number in places.items()]
@@ -68,12 +68,8 @@ def _fields(array: Array, number: int) -> str:
     info = ml_dtypes.finfo(dtype.numpy) if dtype.kind == "float" else None
     layout = f"{{{dtype.bytes}, {info.nexp if info else 0}, {info.nmant if info else 0}}}"
     before = f"{extent(array.shape, array.strides)}, {vector('contents')}, {array.seed}u"
-    after = f"{str(array.complete).lower()}, {array.absolute:.3g}, {array.relative:.3g}"
-    return f"{layout}, {before}, {after}, {vector('samples') if array.samples else '{}'}"
+    return f"{layout}, {before}, {str(array.complete).lower()}, {vector('samples') if array.samples else '{}'}"
 
 
 def _number(value: float) -> str:
-    """Ten digits tell all 32-bit numbers apart."""
-    return (
-        f"{value:.10g}" if math.isfinite(value) else "NAN" if math.isnan(value) else f"{'-' * int(value < 0)}INFINITY"
-    )
+    return str(value) if math.isfinite(value) else "NAN" if math.isnan(value) else f"{'-' * int(value < 0)}INFINITY"

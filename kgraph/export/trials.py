@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import numbers
 import zlib
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -30,8 +29,15 @@ from kgraph.targets import target_of
 
 _USUAL_SIZE, _USUAL_FLOAT = 256, 0.75  # not 1, so that a factor that is lost shows
 _CHOICES, _SAMPLES, _MAX_GIVEN = 64, 2048, 2**20
-# Shares of a result's largest element. Matrix units truncate their sums, and keep few bits of 8-bit products'.
-_LEAST_SLACK, _EIGHT_BIT_SLACK = 1e-3, 1e-2
+# Matrix units truncate their sums, and keep few bits of those of 8-bit products.
+_LEAST_SLACK, _EIGHT_BIT_SLACK = 1e-3, 2e-2
+_NEIGHBOURS, _WIDEST_CONTRAST = 32, 16
+
+
+class Sample(NamedTuple):
+    offset: int
+    value: float
+    allowed: float = 0  # error
 
 
 @dataclass
@@ -44,9 +50,7 @@ class Array:
     contents: np.ndarray
     seed: int  # with which a hash of each offset picks from `contents`; 0 if that holds every element
     complete: bool = False  # no element of the result is NaN
-    absolute: float = 0
-    relative: float = 0
-    samples: dict[int, float] = field(default_factory=dict)
+    samples: list[Sample] = field(default_factory=list)
 
     def cells(self) -> Cells:
         parameter = self.tensor.parameter
@@ -98,15 +102,17 @@ class Trial:
         if given is not None:
             return Array(tensor, shape, strides, _laid_out(name, given, dtype, shape, strides), 0)
         if access is Access.OUT:
-            uses = Counter(p.access for g in self._graphs.values() for p in g.kernel.parameters if p.name == name)
-            whole = name in self.binding.cleared or uses[Access.INOUT] != 1  # two kernels share the work out
+            uses = [p.access for graph in self._graphs.values() for p in graph.kernel.parameters if p.name == name]
+            whole = name in self.binding.cleared or uses.count(Access.INOUT) != 1  # two kernels share the work out
             complete = whole and dtype.kind == "float" and extent(shape, strides) == np.prod(shape)
-            return Array(tensor, shape, strides, np.full(dtype.bytes, 0xFF, np.uint8).view(dtype.numpy), 1, complete)
+            poison = np.full(dtype.bytes, 0xFF, np.uint8).view(dtype.numpy)
+            return Array(tensor, shape, strides, poison, 1, complete)
         if dtype.kind == "int" and any(_steers(graph, name) for graph in self._graphs.values()):
             raise ArgumentError(
                 f"{name} holds lengths or indices, so main cannot make it up; give its {shape} values with "
                 f"--input {name}=FILE.npy, or in inputs="
             )
+        # They sum to 0, so that errors stand out, and use every bit of their type.
         positive = (np.arange(_CHOICES // 2) + np.sqrt(0.3)) / (_CHOICES // 2)
         choices = np.concatenate([positive, -positive]) * (8 if dtype.kind == "int" else 1)
         choices = np.abs(choices) if dtype is DType.U8 else choices
@@ -129,7 +135,7 @@ class Trial:
         results = [array for array in self.arrays if array.tensor.parameter.is_written]
         for array in results:
             self._keep(array, cells[array.tensor.parameter.name], whole=done == count)
-        if not any(np.isfinite(value) for array in results for value in array.samples.values()):
+        if not any(np.isfinite(sample.value) for array in results for sample in array.samples):
             raise ArgumentError("at these sizes and inputs the plan writes no number, so main would check nothing")
         lowered = any(graph.kernel.level == "thread" for graph in self._graphs.values())
         graphs = "the graphs (some only as lowered, so their passes go unchecked)" if lowered else "the tile programs"
@@ -150,20 +156,29 @@ class Trial:
 
     def _keep(self, array: Array, cells: Cells, whole: bool) -> None:
         """Of the elements that were written; and if all are known, of those that must be left alone too."""
-        generator, dtype, written = np.random.default_rng(0), cells.parameter.dtype, np.flatnonzero(cells.written)
-        chosen = [written[:1], written[-1:], generator.choice(written, min(len(written), _SAMPLES), replace=False)]
-        if whole and len(written) < cells.length:
-            chosen.append(generator.choice(cells.length, min(cells.length, _SAMPLES // 4), replace=False))
-        offsets = np.unique(np.concatenate(chosen))
-        values = cells[offsets]
-        array.samples = dict(zip(offsets.tolist(), values.tolist(), strict=True))
-        array.complete &= not np.isnan(cells[written]).any() and not np.isnan(values).any()
-        if dtype.kind == "float":
-            dtypes = {tensor.parameter.dtype for tensor in self.binding.tensors.values()}
-            least = _EIGHT_BIT_SLACK if dtypes & {DType.F8, DType.BF8} else _LEAST_SLACK
-            largest = np.abs(values[np.isfinite(values)]).max(initial=0)
-            array.absolute = float(largest) * max(least, *map(tolerance, self._graphs.values()))
-            array.relative = float(ml_dtypes.finfo(dtype.numpy).eps)
+        generator, written = np.random.default_rng(0), np.flatnonzero(cells.written)
+        if count := len(written):
+            values = cells[written]
+            chosen = np.unique([0, count - 1, *generator.choice(count, min(count, _SAMPLES), replace=False)])
+            allowed = self._allowed_errors(values, chosen, cells.parameter.dtype)
+            array.samples = list(map(Sample, written[chosen].tolist(), values[chosen].tolist(), allowed.tolist()))
+            array.complete &= not np.isnan(values).any()
+        if whole and count < cells.length:
+            others = generator.choice(cells.length, min(cells.length, _SAMPLES // 4), replace=False)
+            others = others[~cells.written[others]]
+            array.samples += map(Sample, others.tolist(), cells[others].tolist())
+
+    def _allowed_errors(self, values: np.ndarray, chosen: np.ndarray, dtype: DType) -> np.ndarray:
+        """One rounding, and a share of the largest neighbour: so a few large results hide no error in small ones."""
+        if dtype.kind == "int":
+            return np.zeros(len(chosen))
+        dtypes = {tensor.parameter.dtype for tensor in self.binding.tensors.values()}
+        least = _EIGHT_BIT_SLACK if dtypes & {DType.F8, DType.BF8} else _LEAST_SLACK
+        share, info = max(least, *map(tolerance, self._graphs.values())), ml_dtypes.finfo(dtype.numpy)
+        sizes = np.nan_to_num(np.abs(values), posinf=0)
+        nearby = sizes.take(chosen[:, None] + np.arange(-_NEIGHBOURS, _NEIGHBOURS), mode="wrap").max(axis=1)
+        rounding = np.maximum(float(info.eps) * sizes[chosen], float(info.smallest_subnormal))
+        return share * np.maximum(nearby, sizes.max() / _WIDEST_CONTRAST) + rounding
 
 
 def _laid_out(name: str, given: Any, dtype: DType, shape: list[int], strides: list[int]) -> np.ndarray:
