@@ -78,7 +78,7 @@ def test_main_fails_for_a_wrong_value_and_for_an_element_that_is_not_written(tmp
     gpu = MockGpu(plan, file)
     gpu.spoil = lambda results: np.add.at(results["out"], (-1, -1), 0.02)
     assert gpu.call() == 1 and re.search(r"out\[4095\] is .*1 of \d+ samples", capfd.readouterr().out, re.DOTALL)
-    gpu.spoil = lambda results: results["out"].view(np.int16).put(min(set(range(4096)) - samples), -1)
+    gpu.spoil = lambda results: results["out"].view(np.int16).put(min(set(range(4096)) - samples.keys()), -1)
     assert gpu.call() == 1 and "1 of 4096 elements are unwritten" in capfd.readouterr().out
 
 
