@@ -36,7 +36,7 @@ class MockGpu:
         entries = [match[3] for match in re.finditer(kernel, source, re.DOTALL)]
         source = re.sub(kernel, rf"\1 {TYPES} \2 }} }}", source, flags=re.DOTALL)
         source = re.sub(r"#include <(cuda|hip).*", "", source)
-        if file.suffix == ".hip":
+        if self.stages[0]._built().target.language == "hip":
             runtime = runtime.replace("CUDART", "NO").replace("cuda", "hip")
             runtime = runtime.replace("DevAttrMultiProcessor", "DeviceAttributeMultiprocessor")
         command = ["g++", "-std=c++17", "-shared", "-fPIC", "-w", "-x", "c++", "-", "-o", f"{file}.so"]

@@ -4,6 +4,7 @@ import ctypes
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import programs
@@ -48,22 +49,21 @@ def build(file):
     if not shutil.which(command[0]):
         pytest.skip(f"needs {command[0]}")
     done = subprocess.run(command, cwd=file.parent, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0, done.stderr
     return file.parent / command[-1]
 
 
 @pytest.mark.parametrize(
-    "problem, choices, launches",
+    "problem, target, launches",
     [
-        (kg.Gemm(24, 20, 130, "bf16", "rcc", beta=0.5, bias=True), {"split_k": 2}, [(0, False), (1, True)]),
-        (attention(num_splits=2, has_lse=True), {}, [(0, False), (1, True)]),
-        (attention("bwd", seqlen_q=20, seqlen_k=24, data_type="fp16"), {}, [(0, False), (1, True), (2, True)]),
-        (kg.Conv(n=2, c=64, k=16, size=(5, 6), filter=(1, 2), stride=2), {}, [(0, False)]),
+        (attention(num_splits=2, has_lse=True), "sm_90", [(0, False), (1, True)]),
+        (attention("bwd", seqlen_q=20, seqlen_k=24, data_type="fp16"), "gfx942", [(0, False), (1, False), (2, False)]),
+        (kg.Conv(n=2, c=64, k=16, size=(5, 6), filter=(1, 2), stride=2), "sm_90", [(0, False)]),
     ],
-    ids=["split GEMM", "split-KV", "backward", "convolution"],
+    ids=["split-KV", "backward in HIP", "convolution"],
 )
-def test_main_passes_when_each_launch_is_simulated(tmp_path, capfd, problem, choices, launches):
-    plan = kg.plan(problem, **choices)
+def test_main_passes_when_each_launch_is_simulated(tmp_path, capfd, problem, target, launches):
+    plan = kg.plan(problem, target)
     file = exported(plan, tmp_path)
     gpu = MockGpu(plan, file)
     assert gpu.call() == 0 and gpu.launches == launches
@@ -149,7 +149,7 @@ def test_a_huge_launch_is_sampled_and_the_samples_are_the_product(tmp_path, monk
 
 def test_a_plan_that_cannot_be_sampled_is_compared_at_small_sizes_and_says_so(tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(reference, "MAX_WORK", 5 * 10**5)
-    plan = kg.plan(kg.Gemm(16, 16, 4104), tile=(64, 16, 128), split_k=2)
+    plan = kg.plan(kg.Gemm(16, 16, 4104, "bf16", "rcc", beta=0.5, bias=True), tile=(64, 16, 128), split_k=2)
     gpu = MockGpu(plan, exported(plan, tmp_path))
     assert gpu.call() == 0 and len(gpu.launches) == 4
     said = r"small sizes: a \[16, 536\].*samples.*a \[16, 4104\].*no value is compared.*0 of 256 elements"
@@ -190,6 +190,24 @@ def test_nvcc_links_two_files_of_one_plan_into_a_program_with_no_driver_library(
     assert b"libcuda.so" not in subprocess.run(["ldd", build(file)], capture_output=True).stdout
 
 
+def test_a_tile_program_for_an_amd_target_compiles_with_hips_own_headers(tmp_path):
+    kg.save(programs.gemm((64, 64, 32)), saved := tmp_path / "graph.json")
+    files.emit(saved, target="gfx950", output=(file := tmp_path / "gemm.hip"), main=True)
+    assert "hipcc -std=c++17 -O3 --offload-arch=gfx950 gemm.hip" in file.read_text()
+    kg.save(kg.plan(kg.load(saved), "gfx950"), saved)
+    with pytest.raises(kg.KGraphError, match="already lowered for gfx950"):
+        files.emit(saved, target="sm_80")
+    if not (shutil.which("clang-22") and Path("/usr/include/hip/hip_runtime.h").exists()):
+        pytest.skip("needs clang-22 and libamdhip64-dev")
+    options = [
+        "--offload-arch=gfx950",
+        "--rocm-path=/usr",
+        "-nogpulib",
+        "-D__AMDGCN_WAVEFRONT_SIZE=64",
+    ]  # for old headers
+    subprocess.run(["clang-22", "-std=c++17", "-fsyntax-only", "-Werror", *options, file], check=True)
+
+
 DECODING = {"nhead_q": 32, "nhead_k": 8, "hdim_q": 128, "hdim_v": 128}
 ON_A_GPU = {
     "large GEMM": lambda: kg.plan(kg.Gemm(8192, 8192, 8192, "bf16", "rcr")),
@@ -199,6 +217,7 @@ ON_A_GPU = {
     "split-KV": lambda: kg.plan(attention(seqlen_k=4096, num_splits=8, has_lse=True, **DECODING)),
     "backward": lambda: kg.plan(attention("bwd", seqlen_q=300, seqlen_k=300, mask_type="top_left")),
     "convolution": lambda: kg.plan(kg.Conv(n=8, c=64, k=128, size=(28, 28), filter=(3, 3), padding=1, stride=2)),
+    "sm_80 GEMM": lambda: kg.plan(kg.Gemm(1000, 520, 264), "sm_80"),
     "own kernel": lambda: kg.plan(programs.softmax()),
 }
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from kgraph.analysis.report import Analysis, size_names
-from kgraph.api.graphs import pipeline_for
+from kgraph.api.graphs import pipeline_for, plan
 from kgraph.errors import ArgumentError, FormatError
 from kgraph.graph import ops
 from kgraph.graph.kernel import KernelGraph
@@ -24,7 +24,7 @@ from kgraph.planning.stage import Stage
 from kgraph.sim.examples import example_arguments, example_sizes
 from kgraph.sim.findings import CheckError
 from kgraph.sim.orders import run_in_orders
-from kgraph.targets import target_of
+from kgraph.targets import get_target, target_of
 
 
 class Saved:
@@ -39,11 +39,12 @@ class Saved:
         self.sizes: dict[str, int] = {}
         self.defaults: Mapping[str, Any] = {}
         self._whole = loaded if isinstance(loaded, Plan) else None
-        lowering, self._is_part = pipeline_for(target, None, pipeline), only is not None
+        self._is_part = only is not None
         with within(file):
-            if isinstance(loaded, KernelGraph):
-                program = (lambda: loaded) if pipeline else loaded  # the pipeline's setter lowers it, once
-                self.stages = [Stage(program, lowering, parameters=loaded.kernel.parameters)]
+            if isinstance(loaded, KernelGraph) and pipeline:  # which lowers it, below
+                self.stages = [Stage(lambda: loaded, pipeline, parameters=loaded.kernel.parameters)]
+            elif isinstance(loaded, KernelGraph):
+                self.stages = plan(loaded, target).stages
             else:
                 self.stages, self.defaults = [launch.stage for launch in loaded._launches()], loaded._defaults
                 self.sizes = {name: size for name, size in loaded._interface.sizes.items() if isinstance(size, int)}
@@ -52,9 +53,9 @@ class Saved:
             self.stages = self.stages if only is None else [self.stages[only]]
             for stage in self.stages:
                 if pipeline:
-                    stage.pipeline = lowering
+                    stage.pipeline = pipeline_for(target, None, pipeline) if target else pipeline
                 stage.graph.validate()
-                if target and (own := target_of(stage.graph).name) != target:
+                if target and (own := target_of(stage.graph).name) != get_target(target).name:
                     raise ArgumentError(f"it is already lowered for {own}; plan it again, for {target}")
 
     @cached_property

@@ -43,7 +43,7 @@ class Launcher:
     def __init__(self, binding: Binding, dialect: Dialect, kernels: Sequence[str]) -> None:
         self._binding, self._dialect, self._error = binding, dialect, f"{dialect.prefix}Error_t"
         self._kernels = dict(zip(binding.stages, kernels, strict=True))
-        self._printer = Printer(binding.plan.graph, binding.source)
+        self._printer = Printer(binding.plan.graph, binding.source, {"int_min": "min", "int_max": "max"})
         self._sizes = [f"long long {size}" for size in binding.sizes.values()]
 
     def comment(self) -> Iterator[str]:
