@@ -175,15 +175,15 @@ def test_bad_requests_write_nothing(tmp_path, options, message):
 
 
 def test_one_stage_of_a_saved_plan_and_a_target_that_is_not_known(tmp_path, capsys):
-    kg.save(kg.plan(attention(num_splits=2, has_lse=True)), saved := tmp_path / "plan.json")
+    kg.save(kg.plan(kg.Gemm(64, 16, 256), "sm_90", tile=(64, 16, 64), split_k=2), saved := tmp_path / "plan.json")
     files.emit(saved, stage=1, main=True)
-    assert "launch(const float* lse_acc" in (source := capsys.readouterr().out) and "stage_1" not in source
+    assert "launch(const float* partials" in (source := capsys.readouterr().out) and "stage_1" not in source
     with pytest.raises(kg.KGraphError, match="known targets"):
         files.emit(saved, target="sm_1")
 
 
 def test_nvcc_links_two_files_of_one_plan_into_a_program_with_no_driver_library(tmp_path):
-    plan = kg.plan(attention(num_splits=2, has_lse=True))
+    plan = kg.plan(kg.Gemm(64, 16, 256), "sm_90", tile=(64, 16, 64), split_k=2)
     exported(plan, tmp_path, "other.cu", main=False)
     file = exported(plan, tmp_path)
     file.write_text(file.read_text() + '#include "other.cu"\n')
@@ -191,7 +191,7 @@ def test_nvcc_links_two_files_of_one_plan_into_a_program_with_no_driver_library(
 
 
 def test_a_tile_program_for_an_amd_target_compiles_with_hips_own_headers(tmp_path):
-    kg.save(programs.gemm((64, 64, 32)), saved := tmp_path / "graph.json")
+    kg.save(programs.gemm((32, 32, 16)), saved := tmp_path / "graph.json")
     files.emit(saved, target="gfx950", output=(file := tmp_path / "gemm.hip"), main=True)
     assert "hipcc -std=c++17 -O3 --offload-arch=gfx950 gemm.hip" in file.read_text()
     kg.save(kg.plan(kg.load(saved), "gfx950"), saved)

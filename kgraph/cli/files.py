@@ -79,8 +79,8 @@ def emit(
     from kgraph.files import write_atomically
 
     saved = Saved(file, pipeline, stage, target)
-    sizes, given = read_sizes(size or (), Binding(saved.plan).sizes), read_inputs(inputs or (), saved.stages)
-    source = export_source(saved.plan, output, main, sizes, given)
+    sizes = read_sizes(size or (), saved.symbols() | Binding(saved.plan).sizes.keys())
+    source = export_source(saved.plan, output, main, sizes, read_inputs(inputs or (), saved.stages))
     if output:
         write_atomically(output, source)
     else:

@@ -75,9 +75,7 @@ def _pairs(options: Iterable[str], flag: str, known: Collection[str]) -> Iterato
     for option in options:
         name, _, value = (part.strip() for part in option.partition("="))
         if name not in known or not value:
-            raise ArgumentError(
-                f"{flag} {option}: expected NAME=VALUE, with one of: {', '.join(sorted(known)) or 'none'}"
-            )
+            raise ArgumentError(f"{flag} {option}: expected NAME=VALUE, with one of {', '.join(sorted(known))}")
         yield name, value
 
 
