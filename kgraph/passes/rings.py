@@ -89,9 +89,7 @@ class _Ring:
                 add_slots(graph, buffer, self.slot)
         prepend(graph, loop.op, first)
         if prologue:
-            insert_before(
-                graph, loop.op, start := loop.when(loop.start < loop.stop, [add_op(graph, ops.Scope(), prologue)])
-            )
+            insert_before(graph, loop.op, start := loop.when(loop.start < loop.stop, [add_op(graph, ops.Scope(), prologue)]))
             move_early(graph, start[0])
 
     def _may_repeat(self) -> bool:
@@ -105,9 +103,7 @@ class _Ring:
         """
         users = [op for op in self.loop.body if self.flow.combined([op]).reads.intersection(self.buffers)]
         import os
-
-        if os.environ.get("TOP"):
-            return None
+        if os.environ.get("TOP"): return None
         return users[0] if self.stages > 2 or len(users) > 1 or not self.copied else None
 
     def _fill(self, number: Expr) -> list[int]:
