@@ -56,7 +56,7 @@ def check_shared_limit(graph: KernelGraph, advice: str = "A smaller tile would f
             f"    {graph.coordinates.describe(tag)}: {shared_bytes(graph, tag) / 1024:g} KiB"
             for tag in graph.coordinates.find(dims.LDS)
         ]
-        limit = f"needs {needed / 1024:.0f} KiB of shared memory; {target.name} has {target.shared_bytes // 1024} KiB"
+        limit = f"needs {needed / 1024:.4g} KiB of shared memory; {target.name} has {target.shared_bytes // 1024} KiB"
         raise LimitError("\n".join([f"{graph.kernel.name} {limit}", *lines, advice]))
 
 

@@ -70,27 +70,26 @@ class _Ring:
     def build(self) -> None:
         graph, loop, ahead = self.graph, self.loop, self.stages - 1
         this_trip = (ref(loop.trip) - loop.start) // loop.step
-        prologue = self._fetch(ZERO, self.held)
         if ahead:
+            prologue = [self._barrier()] if self._may_repeat() else []
             early, filling = unrolled_loop(graph, ahead, "early")
             prepend(graph, filling, self._fill(ref(early)))
-            prologue = [self._barrier() for _ in range(self._may_repeat())] + prologue + [filling]
+            prologue += [*self._fetch(ZERO, self.held), filling]
             first = [*self._wait(ahead - 1), self._barrier(), *self._fill(this_trip + ahead)]
-            first += self._choose_slot(this_trip)
             insert_after(graph, loop.op, self._wait(0))  # the last trips copy zeros, which nothing else waits for
         else:
+            prologue = self._fetch(ZERO, self.held)
             first = [self._barrier(), *self._fill(this_trip), *self._wait(0), self._barrier()]
         for fill, buffer in zip(self.fills, self.buffers, strict=True):
             remove_op(graph, fill.load)
             remove_op(graph, fill.store)
             if ahead:
                 add_slots(graph, buffer, self.slot)
-        prepend(graph, loop.op, first)
+        prepend(graph, loop.op, [*first, *self._choose_slot(this_trip)])
         if prologue:
-            insert_before(
-                graph, loop.op, start := loop.when(loop.start < loop.stop, [add_op(graph, ops.Scope(), prologue)])
-            )
-            move_early(graph, start[0])
+            (start,) = loop.when(loop.start < loop.stop, [add_op(graph, ops.Scope(), prologue)])
+            insert_before(graph, loop.op, [start])
+            move_early(graph, start)
 
     def _may_repeat(self) -> bool:
         outers = (self.graph.control[op] for op in self.flow.around(self.loop.op))

@@ -20,6 +20,7 @@ from kgraph.targets.records import Target
 
 LONG = 4096  # stands for a symbolic size
 _DEPTHS = (64, 128, 256)
+_FOR_INDICES = 1024  # bytes of shared memory, through which the indices of a gather change layouts
 _BASE = default_pipeline().without("group_tiles", "take_turns")  # the two groups of threads fall into step anyway
 _ROLES = _BASE.with_options("specialize_warps", producer_registers=24)
 
@@ -110,9 +111,10 @@ def _fitted(problem: Problem, target: Target, tiling: Tiling) -> Design:
     """What first fits shared memory: two stages, one, or ever smaller tiles. Each wavefront gets whole rows."""
     is_backward, dtype = program_of(problem.requested_family) is DQ_DK_DV, variant_of(problem).operand_dtype
     kept, looped = ("keys", "queries") if is_backward else ("queries", "keys")
+    budget = shared_budget(target, 1) - _FOR_INDICES * bool(tiling.shares_heads or variant_of(problem).paging)
     while True:
         for stages in (2, 1):
-            if _shared_bytes(tiling, stages, dtype.bytes, is_backward) <= shared_budget(target, 1):
+            if _shared_bytes(tiling, stages, dtype.bytes, is_backward) <= budget:
                 rows, units = getattr(tiling, kept), target.instructions_for(dtype)
                 threads = rows // units[0].m * target.wave_size if units and rows < 4 * units[0].m else None
                 return Design(tiling, "ring", stages=stages, threads=threads)

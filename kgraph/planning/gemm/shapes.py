@@ -92,16 +92,16 @@ class _Sizer:
         stage_bytes, sums = (rows + columns) * depth * self.dtype.bytes, -(-rows * columns // threads)
         slots = 2 if resident == 1 and target.copy_engine else 1
         staging = staging_bytes(rows, columns, self.stored_bytes, slots) * on_units
+        registers = sums + REGISTERS_FOR_ADDRESSES
         if target.copy_engine:
             most = max(1, min((budget - staging) // stage_bytes, _MOST_STAGES if on_units else _THREAD_TILE_STAGES))
-            depths, launched, operands = [most, *[most // 2] * (resident == 1 and most > 1)], threads + GROUP, 0
+            depths, launched = [most, *[most // 2] * (resident == 1 and most > 1)], threads + GROUP
+            registers = min(registers, target.registers // (resident * launched))  # the producer gives its own up
         else:
-            most = min(
-                budget // stage_bytes, _MOST_COPIED_BY_THREADS if target.copy_widths else _MOST_THROUGH_REGISTERS
-            )
-            depths, launched = list(range(max(most, 1), 0, -1)), threads
-            operands = sums // 2 + stage_bytes // (4 * threads) * (not target.copy_widths)
-        registers = min(sums + operands + REGISTERS_FOR_ADDRESSES, target.registers // (resident * launched))
+            useful = _MOST_COPIED_BY_THREADS if target.copy_widths else _MOST_THROUGH_REGISTERS
+            depths, launched = list(range(max(1, min(budget // stage_bytes, useful)), 0, -1)), threads
+            waiting = 0 if target.copy_widths else stage_bytes // (4 * threads)
+            registers += sums // 2 + 2 * waiting  # the fragments; and the next tiles, with their addresses
 
         def shape(stages: int) -> Shape:
             shared = stages * stage_bytes
