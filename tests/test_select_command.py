@@ -1,11 +1,13 @@
 import json
 
 import pytest
-from logic_files import gemm, logic, write
+from logic_files import GPU, gemm, logic, write
+from programs import assert_close, wide
 from typer.testing import CliRunner
 
 import kgraph as kg
 from kgraph.cli import app
+from kgraph.planning import selection
 from kgraph.planning.selection.tensile.bench_lines import read_bench_lines
 
 LINE = "./rocblas-bench -f gemm -r f32_r --transposeA N --transposeB N -m 100 -n 100 -k 64 --alpha 1 --beta 0"
@@ -108,3 +110,42 @@ def test_bench_lines(text):
 def test_a_bad_line_names_its_flag(flags, message):
     (line,) = read_bench_lines([f"rocblas-bench {flags}"])
     assert line.problem is None and line.error.startswith(message)
+
+
+TUNED = {"MacroTile0": 128, "MacroTile1": 96, "DepthU": 32, "MatrixInstruction": [32, 32, 2, 1], "GlobalSplitU": 2}
+
+
+def test_a_solution_becomes_a_kernel_that_runs(tmp_path, random):
+    library = selection.load_tensile(
+        write(tmp_path / "l.yaml", logic([TUNED | {"StaggerU": 32, "WorkGroupMapping": 8}]))
+    )
+    problem, (a, b) = gemm(140, 100, 72), (random(72, 140).T, random(100, 72).T)
+    nearest = selection.nearest_kernel(library.find_best(problem, GPU), problem, "gfx90a")
+    assert (nearest.changed, nearest.not_carried) == ([], {"StaggerU": 32, "WorkGroupMapping": 8})
+    plan = kg.plan(problem, "gfx90a", library=library)
+    assert plan.id == nearest.id == "gemm_128x96x32_s2_mi32x32x2_swapped+2" and "StaggerU=32" in plan.explain()
+    assert "mfma_f32_32x32x2f32" in plan.stages[0].source()
+    assert_close(plan(a, b), wide(a) @ wide(b))
+
+
+@pytest.mark.parametrize(
+    ("settings", "changes"),
+    [
+        ({"MacroTile0": 100}, ["tile: 100 x 96 x 32 is not made of whole"]),
+        ({"DepthU": 512, "MatrixInstruction": [16, 16, 1, 4]}, ["nearest is mfma_16x16x4_f32", "does not fit"]),
+        ({"MatrixInstruction": []}, ["the solution has none"]),
+    ],
+)
+def test_what_cannot_be_carried_over_is_changed_and_said(settings, changes):
+    nearest = selection.nearest_kernel(selection.Solution("s", TUNED | settings), gemm(), "gfx942")
+    assert all(part in line for part, line in zip(changes, nearest.changed, strict=True))
+    assert "mfma" in kg.plan(gemm(), "gfx942", id=nearest.id).stages[0].source()
+
+
+def test_another_tile_is_set_beside_the_solution(select):
+    words = (100, 100, 64, "--dtype", "f32", "--tile", 128, 128, 32)
+    found = json.loads(select(*words, "--json").stdout)["answers"][0]["kgraph"]
+    assert [found[key]["id"].split("_")[1] for key in ("nearest", "with_tile")] == ["64x32x16", "128x128x32"]
+    assert 0 < found["nearest"]["estimated_microseconds"] < found["with_tile"]["estimated_microseconds"]
+    assert select(*words).stdout.count("an estimated") == 2
+    assert "is not made of whole matrix instructions" in select(*words[:-1], 33).stdout

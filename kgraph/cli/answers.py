@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from kgraph.cli.logs import Questions, first_places, read_log
+from kgraph.cli.nearest import kernels_beside, lines_of
 from kgraph.errors import ArgumentError
 from kgraph.planning.gemm import Gemm
 from kgraph.planning.selection import Explanation, Hardware, load_tensile
@@ -69,12 +70,17 @@ def questions(words: Sequence[str], options: dict[str, Any]) -> Questions[Gemm]:
 
 
 def report(
-    asked: Questions[Gemm], logic: Sequence[Path], hardware: Hardware, skip_unsupported: bool, as_json: bool
+    asked: Questions[Gemm],
+    logic: Sequence[Path],
+    hardware: Hardware,
+    skip_unsupported: bool,
+    as_json: bool,
+    tile: tuple[int, int, int] | None,
 ) -> None:
     with warnings.catch_warnings(record=True) as skipped:
         library = load_tensile(logic, skip_unsupported=skip_unsupported)
     answers = [
-        _answer(Query(problem, hardware), library.explain(problem, hardware), places)
+        _answer(problem, hardware, library.explain(problem, hardware), places, tile)
         for problem, places in asked.problems.items()
     ]
     if as_json:
@@ -85,16 +91,20 @@ def report(
     asked.print_remarks()
 
 
-def _answer(query: Query, explanation: Explanation, places: list[str]) -> dict[str, Any]:
+def _answer(
+    problem: Gemm, hardware: Hardware, explanation: Explanation, places: list[str], tile: tuple[int, int, int] | None
+) -> dict[str, Any]:
+    query = Query(problem, hardware)
     shown = ("m", "n", "k", "batch", "trans_a", "trans_b", "a_type", "b_type", "out_type")
     answer: dict[str, Any] = {"problem": {name: getattr(query, name) for name in shown}, "lines": places}
-    answer |= dict.fromkeys(("solution", "match", "coverage"))
+    answer |= dict.fromkeys(("solution", "match", "coverage", "kgraph"))
     solution, match = explanation.solution, explanation.match
     if solution and match:
         fit = coverage(solution, query)
         answer["solution"] = {"name": solution.name, "file": solution.file, "position": solution.position}
         answer["match"] = match._asdict() | {"row": match.row.sizes, "speed": match.row.speed}
         answer["coverage"] = fit and fit._asdict()
+        answer["kgraph"] = kernels_beside(solution, problem, hardware, tile)
     return answer | {"path": str(explanation).splitlines()}
 
 
@@ -126,5 +136,7 @@ def _lines(answer: dict[str, Any], hardware: Hardware) -> Iterator[str]:
             yield f"  last round   {fit['last_round_fill']:.1%} full: {rounds}"
         else:
             yield "  last round   none: Stream-K shares the work out evenly"
+    if answer["kgraph"]:
+        yield from lines_of(answer["kgraph"])
     yield "  why"
     yield textwrap.indent("\n".join(answer["path"][:-1]), "    ")

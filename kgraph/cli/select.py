@@ -19,6 +19,9 @@ def select(
     out_dtype: Annotated[str | None, Option(help="With sizes: the type of C and D, if it differs.")] = None,
     batch: Annotated[int | None, Option(help="With sizes: how many products.")] = None,
     beta: Annotated[float | None, Option(help="With sizes: the factor of C.")] = None,
+    tile: Annotated[
+        tuple[int, int, int] | None, Option(help="Also estimate kgraph's kernel with this tile: M N K.")
+    ] = None,
     skip_unsupported: Annotated[bool, Option("--skip-unsupported", help="Only warn of such logic files.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print the answers as JSON.")] = False,
 ) -> None:
@@ -28,6 +31,6 @@ def select(
     hardware = answers.hardware_named(gpu, cu_count, apu)
     options = {"trans": trans, "dtype": dtype, "out_dtype": out_dtype, "batch": batch, "beta": beta}
     asked = answers.questions(problem, {name: value for name, value in options.items() if value is not None})
-    answers.report(asked, logic, hardware, skip_unsupported, as_json)
+    answers.report(asked, logic, hardware, skip_unsupported, as_json, tile)
     if asked.errors:
         raise Exit(2)

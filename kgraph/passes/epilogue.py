@@ -8,11 +8,12 @@ from dataclasses import replace
 from kgraph.analysis.dataflow import Dataflow
 from kgraph.errors import NotApplicable
 from kgraph.graph import dims, edges, ops
-from kgraph.graph.descriptors import SWIZZLE_SPANS
+from kgraph.graph.descriptors import LINE_BYTES
 from kgraph.graph.expr import ZERO, position, ref
 from kgraph.graph.indexing import Indexer
 from kgraph.graph.kernel import KernelGraph
 from kgraph.passes.base import tile_level_pass
+from kgraph.passes.matrix import instruction_of
 from kgraph.transforms import replace_tile
 from kgraph.transforms.editing import add_op, append, detach, insert_after, redirect
 from kgraph.transforms.loops import unrolled_loop
@@ -29,13 +30,24 @@ def fuse_epilogue(graph: KernelGraph) -> None:
     found = False
     for store in graph.control.find(ops.StoreTiled) if graph.control.find(ops.TensorContraction) else ():
         tile = graph.coordinates[graph.mapper.need(store, dims.MacroTile)]
-        columns = math.gcd(tile.sizes[1], SWIZZLE_SPANS[0] // tile.dtype.bytes)
-        if tile.sizes[0] > 1 and _NARROWEST <= columns < tile.sizes[1] and not _gathers(graph, store):
+        spans = [
+            instruction.span(graph.control[op].groups)
+            for op in graph.control.find(ops.TensorContraction)
+            if (instruction := instruction_of(graph, op)) and graph.shape(graph.mapper.need(op, "dest")) == tile.sizes
+        ]
+        columns = part_width(tile.sizes[1], tile.dtype.bytes, *spans)
+        if tile.sizes[0] > 1 and columns < tile.sizes[1] and not _gathers(graph, store):
             flow = Dataflow(graph)
             _loop_over_columns(flow, _feeding_only(flow, store, tile.sizes[1]), tile.sizes[1], columns)
             found = True
     if not found:
         raise NotApplicable("no product's result is stored in a tile wider than 128 bytes")
+
+
+def part_width(columns: int, item: int, *spans: int) -> int:
+    """One line of memory, or as many as it takes for every thread to have its share; or else all the columns."""
+    part = math.lcm(math.gcd(columns, LINE_BYTES // item), *spans)
+    return part if part >= _NARROWEST else columns
 
 
 def _tiles(graph: KernelGraph, tags: frozenset[int], width: int) -> list[int]:

@@ -60,6 +60,10 @@ class MatrixInstruction:
             grids.sort(key=lambda grid: rows // grid[0] + columns // grid[1])
         return grids[0] if grids else None
 
+    def span(self, groups: tuple[int, int]) -> int:
+        """The columns of a result over which its groups of threads are spread, before they repeat."""
+        return self.n * groups[1] if groups[1] > 1 else 1
+
 
 @dataclass(frozen=True)
 class CopyEngine:

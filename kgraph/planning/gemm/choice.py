@@ -15,7 +15,8 @@ from kgraph.passes import Pipeline
 from kgraph.planning.gemm.config import Config, check_forced, checked_instruction
 from kgraph.planning.gemm.space import Forced, Space, columns_of, ranked, space_of
 from kgraph.planning.gemm.workload import Workload
-from kgraph.planning.selection import Hardware
+from kgraph.planning.selection import Hardware, Solution
+from kgraph.planning.selection.tensile.nearest import nearest_to, states_a_tile
 from kgraph.targets.records import Target
 
 AUTOMATIC_SPLITS = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128]
@@ -56,6 +57,7 @@ class Wishes:
 class Choice(NamedTuple):
     config: Config
     reasons: list[str]
+    seconds: float  # by the model, or by the ranker
 
 
 def choose(problem: Any, work: Workload, target: Target, wishes: Wishes, can_look_up: bool = True) -> Choice:
@@ -73,7 +75,7 @@ def choose(problem: Any, work: Workload, target: Target, wishes: Wishes, can_loo
         path = [f"library: {line}" for line in str(answer).splitlines()]
         if answer.solution is not None:
             try:
-                return _by_id(work, target, answer.solution.name, ["the library has it", *path])
+                return _from_library(answer.solution, work, target, path)
             except ArgumentError as refusal:
                 path.append(f"library: passed over, since {refusal}")
     space = space_of(work, target, forced)
@@ -85,6 +87,14 @@ def choose(problem: Any, work: Workload, target: Target, wishes: Wishes, can_loo
     why += f", with {' and '.join(asked)} as asked" * bool(asked)
     rivals = [f"runner-up: {space.config(n).id(work.family)}, about {seconds[n] * 1e6:.3g} us" for n in others]
     return _described(space, best, seconds[best], [why, *path, *rivals])
+
+
+def _from_library(solution: Solution, work: Workload, target: Target, path: list[str]) -> Choice:
+    """A tuned library names kgraph's kernels. One of Tensile's describes its own."""
+    if not states_a_tile(solution):
+        return _by_id(work, target, solution.name, ["the library has it", *path])
+    nearest = nearest_to(solution, work, target)
+    return _by_id(work, target, nearest.id, [f"it is the nearest to {solution}", *str(nearest).splitlines()[1:], *path])
 
 
 def _by_id(work: Workload, target: Target, identifier: str, reasons: list[str]) -> Choice:
@@ -118,7 +128,7 @@ def _described(space: Space, number: int, seconds: float, reasons: list[str]) ->
         f"{rounds}; estimated at {seconds * 1e6:.3g} us on {space.target.name}",
         *reasons,
     ]
-    return Choice(replace(config, atomic=config.atomic and config.split_k > 1), lines)
+    return Choice(replace(config, atomic=config.atomic and config.split_k > 1), lines, float(seconds))
 
 
 def standing_library() -> Any:

@@ -2,23 +2,15 @@
 
 from __future__ import annotations
 
-import math
 import re
 from dataclasses import dataclass
 from typing import Any
 
-from kgraph.analysis.occupancy import shared_budget
-from kgraph.dtypes import DType
 from kgraph.errors import ArgumentError
-from kgraph.graph.descriptors import LINE_BYTES
 from kgraph.kernels.products import Reduction
-from kgraph.passes import Pipeline, default_pipeline
-from kgraph.passes.workgroups import threads_for
 from kgraph.planning.ids import parse_id
-from kgraph.targets.records import Target
 
 MAX_TILE, MAX_STAGES, MAX_SPLITS = 1024, 64, 1024
-GROUP = 128  # the threads of a producer role, and of each of two paired workgroups
 SMALLEST_STAGED = 64 * 64  # a smaller tile is stored straight from its registers
 _NAME = re.compile(
     r"(?P<family>[a-z_]+?)_(\d{1,4})x(\d{1,4})x(\d{1,4})_s(\d{1,2})(?:_mi(?P<instruction>\d{1,3}x\d{1,3}x\d{1,3}))?"
@@ -70,33 +62,6 @@ class Config:
         flags = (bool(found["swapped"]), 2 if found["paired"] else 1, *ways, found["packed"] or "")
         instruction = checked_instruction(found["instruction"] and tuple(map(int, found["instruction"].split("x"))))
         return cls((m, n, k), stages, 1 if split_k == -1 else split_k, *flags, instruction), split_k == -1
-
-    def pipeline(self, target: Target, dtype: DType, stored: DType, stores_along_rows: bool) -> Pipeline:
-        """`stores_along_rows` says that the result is contiguous along the rows of the tile that is computed."""
-        chosen = default_pipeline(target.name).without("take_turns").with_options("pipeline_copies", stages=self.stages)
-        rows, columns = self.tile[1::-1] if self.swapped else self.tile[:2]
-        if self.instruction:
-            threads = threads_for(target.instructions_for(dtype, self.instruction), rows, columns)
-            chosen = chosen.with_options("select_matrix_instructions", shape=self.instruction)
-            chosen = chosen.with_options("distribute_workgroups", threads=threads)
-        if self.resident > 1:
-            chosen = chosen.with_options("distribute_workgroups", threads=GROUP, resident=self.resident)
-        if self.streamed:
-            chosen = chosen.without("persist")
-        staging, ring = (
-            staging_bytes(rows, columns, stored.bytes),
-            self.stages * (rows + columns) * self.tile[2] * dtype.bytes,
-        )
-        has_room = target.copy_engine or ring + staging <= shared_budget(target, self.resident)
-        return (
-            chosen if stores_along_rows and staging and has_room else chosen.without("stage_stores", "coalesce_stores")
-        )
-
-
-def staging_bytes(rows: int, columns: int, item: int, slots: int = 1) -> int:
-    """A result leaves through buffers of one line's width, if it can be cut so."""
-    part = math.gcd(columns, LINE_BYTES // item)
-    return rows * item * (slots * part if 16 <= part < columns else columns) * (rows * columns >= SMALLEST_STAGED)
 
 
 def _is_shape(value: Any) -> bool:

@@ -14,6 +14,8 @@ from kgraph.graph.sizes import Size, is_symbolic
 from kgraph.kernels.products import Finish, Operands, Product, Reduction, TileProgram
 from kgraph.passes import Pipeline, default_pipeline
 from kgraph.planning.gemm.choice import Choice, Wishes
+from kgraph.planning.gemm.config import Config
+from kgraph.planning.gemm.shapes import Sizer
 from kgraph.planning.gemm.workload import Workload
 from kgraph.planning.plan import Plan, elements_of
 from kgraph.planning.stage import Stage
@@ -51,10 +53,8 @@ def plan_product(
     buffers = [replace(p, access=Access.OUT) for name, p in declared.items() if name not in {q.name for q in signature}]
     fixed = {name: size for name, size in sizes.items() if not is_symbolic(size)}
     storage = {**storage, **{buffer.name: buffer.usual_storage(fixed) for buffer in buffers}}
-    along_rows = config.swapped == (work.out.along == "m" and config.split_k == 1)
-    stored = work.out_dtype if config.split_k == 1 else DType.F32
     pipelines: dict[TileProgram, Pipeline] = {
-        product: _own(wishes, target) if wishes.pipeline else config.pipeline(target, work.dtype, stored, along_rows)
+        product: _own(wishes, target) if wishes.pipeline else _pipeline(config, work, target)
     }
     launches = [
         ops.Launch(_stage(each, pipelines.get(each) or default_pipeline(target.name), storage)) for each in programs
@@ -75,6 +75,22 @@ def plan_product(
     lengths = {b.name: elements_of(b, sizes) * b.dtype.bytes for b in buffers}
     plan.workspace = Workspace(total_bytes=lay_out(lengths)[1])
     return plan
+
+
+def _pipeline(config: Config, work: Workload, target: Target) -> Pipeline:
+    is_split, (rows, columns) = config.split_k > 1, config.tile[1::-1] if config.swapped else config.tile[:2]
+    sizer = Sizer(target, work.dtype, (DType.F32 if is_split else work.out_dtype).bytes, config.instruction)
+    chosen = default_pipeline(target.name).without("take_turns").with_options("pipeline_copies", stages=config.stages)
+    if config.instruction:
+        chosen = chosen.with_options("select_matrix_instructions", shape=config.instruction)
+    if config.instruction or config.resident > 1:
+        threads = sizer.threads(rows, columns, config.resident)
+        chosen = chosen.with_options("distribute_workgroups", threads=threads, resident=config.resident)
+    if config.streamed:
+        chosen = chosen.without("persist")
+    along_rows = config.swapped == (work.out.along == "m" and not is_split)
+    staged = along_rows and sizer.staging_bytes(rows, columns, config.tile[2], config.resident, config.stages)
+    return chosen if staged else chosen.without("stage_stores", "coalesce_stores")
 
 
 def _own(wishes: Wishes, target: Target) -> Pipeline:

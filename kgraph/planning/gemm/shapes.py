@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +13,9 @@ import numpy as np
 from kgraph.analysis.occupancy import REGISTERS_FOR_ADDRESSES, occupancy, shared_budget
 from kgraph.dtypes import DType
 from kgraph.graph.descriptors import LINE_BYTES
+from kgraph.passes.epilogue import part_width
 from kgraph.passes.workgroups import MOST_SUMS, threads_for
-from kgraph.planning.gemm.config import GROUP, staging_bytes
+from kgraph.planning.gemm.config import MAX_TILE, SMALLEST_STAGED
 from kgraph.targets.records import MatrixInstruction, Target
 
 Columns = dict[str, np.ndarray]
@@ -22,6 +23,7 @@ Tile = tuple[int, int, int]
 _ROWS, _COLUMNS = (64, 128, 192, 256), (8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256)
 _FRAGMENT_SIDES, _THREAD_TILE_SIDES = (16, 32, 64, 128, 256), (32, 64, 128)
 _MOST_STAGES, _MOST_COPIED_BY_THREADS, _MOST_THROUGH_REGISTERS, _THREAD_TILE_STAGES = 8, 4, 2, 2
+GROUP = 128  # the threads of a producer role, and of each of two paired workgroups
 _MOST_HELD = 64  # registers, for the tiles that are on their way to shared memory
 
 
@@ -45,19 +47,38 @@ def shapes(
     target: Target, dtype: DType, stored_bytes: int, tile: Tile | None = None, instruction: Tile | None = None
 ) -> Columns:
     """Every shape that fits; or, for a tile that is forced, its usual one."""
-    sizer = _Sizer(target, dtype, stored_bytes, target.instructions_for(dtype, instruction))
+    sizer = Sizer(target, dtype, stored_bytes, instruction)
     found = (
         sizer.with_stages(*tile)[:1] if tile else [s for s in sizer.fitting() if s.on_matrix_units or not instruction]
     )
     return dict(zip(Shape._fields, np.array(found, np.int64).T, strict=True))
 
 
+def obstacle_to(tile: Tile, target: Target, dtype: DType, stored_bytes: int, instruction: Tile | None) -> str | None:
+    """Why a tile would be refused, or would be slow in a way that the model does not see."""
+    own = {name: column[0] for name, column in shapes(target, dtype, stored_bytes, tile, instruction).items()}
+    obstacles = {
+        f"has a side above {MAX_TILE}": max(tile) > MAX_TILE,
+        "is not made of whole matrix instructions": target.instructions_for(dtype) and not own["on_matrix_units"],
+        "does not fit in shared memory": own["shared_bytes"] > shared_budget(target, 1),
+        "needs too many registers": own["sums"] > MOST_SUMS,
+    }
+    return next((text for text, present in obstacles.items() if present), None)
+
+
 @dataclass(frozen=True)
-class _Sizer:
+class Sizer:
     target: Target
     dtype: DType
     stored_bytes: int
-    units: list[MatrixInstruction]
+    instruction: Tile | None
+
+    @cached_property
+    def units(self) -> list[MatrixInstruction]:
+        return self.target.instructions_for(self.dtype, self.instruction)
+
+    def threads(self, rows: int, columns: int, resident: int) -> int:
+        return GROUP if resident > 1 else threads_for(self.units, rows, columns)
 
     def fitting(self) -> Iterator[Shape]:
         line = LINE_BYTES // self.dtype.bytes
@@ -87,14 +108,13 @@ class _Sizer:
     def with_stages(self, rows: int, columns: int, depth: int, resident: int = 1) -> list[Shape]:
         """With as many stages as fit and help, and then with fewer."""
         target, budget = self.target, shared_budget(self.target, resident)
-        threads = GROUP if resident > 1 else threads_for(self.units, rows, columns)
-        on_units = any(depth % each.k == 0 and each.groups(rows, columns, threads) for each in self.units)
+        threads = self.threads(rows, columns, resident)
+        on_units = self._span(rows, columns, depth, threads) is not None
         stage_bytes, sums = (rows + columns) * depth * self.dtype.bytes, -(-rows * columns // threads)
-        slots = 2 if resident == 1 and target.copy_engine else 1
-        staging = staging_bytes(rows, columns, self.stored_bytes, slots) * on_units
         registers = sums + REGISTERS_FOR_ADDRESSES
         if target.copy_engine:
-            most = max(1, min((budget - staging) // stage_bytes, _MOST_STAGES if on_units else _THREAD_TILE_STAGES))
+            room = budget - self.staging_bytes(rows, columns, depth, resident, stages=1)
+            most = max(1, min(room // stage_bytes, _MOST_STAGES if on_units else _THREAD_TILE_STAGES))
             depths, launched = [most, *[most // 2] * (resident == 1 and most > 1)], threads + GROUP
             registers = min(registers, target.registers // (resident * launched))  # the producer gives its own up
         else:
@@ -104,9 +124,24 @@ class _Sizer:
             registers += sums // 2 + 2 * waiting  # the fragments; and the next tiles, with their addresses
 
         def shape(stages: int) -> Shape:
-            shared = stages * stage_bytes
-            shared += staging if target.copy_engine or shared + staging <= budget else 0
+            shared = stages * stage_bytes + self.staging_bytes(rows, columns, depth, resident, stages)
             fits = occupancy(target, launched, registers, shared).workgroups
             return Shape(rows, columns, depth, resident, threads, sums, on_units, stages, shared, fits)
 
         return list(map(shape, depths))
+
+    def _span(self, rows: int, columns: int, depth: int, threads: int) -> int | None:
+        """That of the first matrix instruction that fits, if any does."""
+        fitting = ((each, each.groups(rows, columns, threads)) for each in self.units if depth % each.k == 0)
+        return next((each.span(groups) for each, groups in fitting if groups), None)
+
+    def staging_bytes(self, rows: int, columns: int, depth: int, resident: int, stages: int) -> int:
+        """Of the buffers through which a result leaves. Without a copy engine, the stages come first."""
+        span = self._span(rows, columns, depth, self.threads(rows, columns, resident))
+        if span is None or rows * columns < SMALLEST_STAGED:
+            return 0
+        part = part_width(columns, self.stored_bytes, span)
+        if self.target.copy_engine:
+            return rows * part * self.stored_bytes * (2 if part < columns and resident == 1 else 1)
+        room = shared_budget(self.target, resident) - stages * (rows + columns) * depth * self.dtype.bytes
+        return size if (size := rows * part * self.stored_bytes) <= room else 0

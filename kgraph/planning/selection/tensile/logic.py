@@ -73,7 +73,14 @@ _POSITIVE = Shape(lambda value: _is_int(value, 1), "a positive integer")
 _NUMBER = Shape(lambda value: _is_int(value) or (isinstance(value, float) and math.isfinite(value)), "a number")
 _INTEGERS = Shape(_ints(-1), "a list of integers")
 _INDICES = Shape(_ints(0, len(_LETTERS)), "a list of size indices")
+# These never affect selection. They are kept to say how a solution differs from the nearest kernel of kgraph's.
+_TUNING = (
+    *("1LDSBuffer", "PrefetchGlobalRead", "PrefetchLocalRead", "ScheduleIterAlg", "StaggerU", "TransposeLDS"),
+    *("VectorWidth", "StoreVectorWidth", "StoreRemapVectorWidth", "SourceSwap", "PersistentKernel", "NonTemporalD"),
+    *(f"{name}{x}" for name in ("DirectToLds", "DirectToVgpr", "LdsPad", "NonTemporal", "VectorWidth") for x in "AB"),
+)
 _SOLUTION_FIELDS = {
+    **dict.fromkeys(_TUNING, Shape(lambda value: isinstance(value, int), "an integer")),
     **dict.fromkeys(("SolutionNameMin", "CustomKernelName", "GlobalSplitUAlgorithm"), _TEXT),
     **dict.fromkeys(("MacroTile0", "MacroTile1"), _POSITIVE),
     **dict.fromkeys(("DepthU", "GlobalSplitU", "LocalSplitU", "StreamK", "MinKForGSU", "NumThreads"), _INTEGER),
@@ -94,6 +101,7 @@ _SOLUTION_FIELDS = {
 _NO_CONDITION: dict[str, tuple[Any, ...]] = {
     **{key: ({}, False, -1) for key in _SOLUTION_FIELDS if key.startswith("Assert")},
     **dict.fromkeys(("AssertAlphaValue", "AssertBetaValue", "StreamK", "StreamKAtomic"), (False,)),
+    **dict.fromkeys(_TUNING, (0, -1)),
     **dict.fromkeys(STRIDES, ({}, {"0": 1})),
     **dict.fromkeys((*ELEMENT_MULTIPLES, "BufferLoad", "BufferStore"), (1,)),
 }

@@ -1,0 +1,101 @@
+// clang's AMDGPU builtins on a CPU, with a fiber for each thread. The lane maps are written from AMD's formulas.
+#include <math.h>
+#include <string.h>
+#include <ucontext.h>
+
+#include <utility>
+#include <vector>
+
+namespace mock {
+int thread, threads, workgroup[3];
+ucontext_t scheduler, fibers[1024];
+struct Barrier { int arrived = 0, phase = 0; } whole, waves[16];
+
+void meet(Barrier& barrier, int count) {
+  const int phase = barrier.phase;
+  if (++barrier.arrived == count) barrier.arrived = 0, ++barrier.phase;
+  while (barrier.phase == phase) swapcontext(&fibers[thread], &scheduler);
+}
+
+// Every lane of the wavefront gives `own`, and is given them all.
+template <class T> const T* gather(T own) {
+  static T lanes[2][1024];
+  T* const round = lanes[waves[thread / 64].phase % 2];
+  round[thread] = own;
+  meet(waves[thread / 64], 64);
+  return round + thread / 64 * 64;
+}
+
+float from_byte(int byte, int fraction, int bias) {
+  const int exponent = (byte & 127) >> fraction, rest = byte & ((1 << fraction) - 1);
+  return (byte & 128 ? -1 : 1) * ldexpf(rest + (exponent ? 1 << fraction : 0), (exponent ? exponent : 1) - bias - fraction);
+}
+float fp8(int byte) { return from_byte(byte & 255, 3, 7); }
+int to_fp8(float x) {
+  int best = 0;
+  for (int byte = 1; byte < 127; ++byte) {
+    const float gain = fabsf(fp8(best) - fabsf(x)) - fabsf(fp8(byte) - fabsf(x));
+    if (gain > 0 || (gain == 0 && byte % 2 == 0)) best = byte;
+  }
+  return best | signbit(x) << 7;
+}
+float item(float x, int) { return x; }
+float item(long x, int k) { return fp8(x >> 8 * k); }
+template <class V> float item(V x, int k) {
+  if constexpr (__is_same(decltype(x[0] + x[0]), int)) return __builtin_bit_cast(float, (int)x[k] << 16);
+  return x[k];
+}
+
+template <int SIDE, int K, class V, class C> C mfma(V a, V b, C c) {
+  struct Operands { float a[8], b[8]; } own;
+  constexpr int blocks = 64 / SIDE, run = K / blocks;
+  for (int k = 0; k < run; ++k) own.a[k] = item(a, k), own.b[k] = item(b, k);
+  const Operands* lanes = gather(own);
+  for (int r = 0; r < SIDE / blocks; ++r) {
+    const int i = 4 * blocks * (r / 4) + 4 * (thread % 64 / SIDE) + r % 4, j = thread % SIDE;
+    for (int k = 0; k < K; ++k) c[r] += lanes[i + SIDE * (k / run)].a[k % run] * lanes[j + SIDE * (k / run)].b[k % run];
+  }
+  return c;
+}
+
+template <class... A, size_t... N> void call(void (*kernel)(A...), void** arguments, std::index_sequence<N...>) {
+  kernel(*(A*)arguments[N]...);
+}
+
+template <class... A> void launch(void (*kernel)(A...), void** arguments, int count, int workgroups) {
+  static int running;
+  static auto entry = kernel;
+  static void** given;
+  std::vector<char> stacks(count << 16);
+  threads = count, given = arguments;
+  for (workgroup[0] = 0; workgroup[0] < workgroups; ++workgroup[0]) {
+    static bool done[1024];
+    for (thread = 0, running = count; thread < count; ++thread) {
+      getcontext(&fibers[thread]);
+      fibers[thread].uc_stack = {&stacks[thread << 16], 0, 1 << 16}, fibers[thread].uc_link = &scheduler;
+      makecontext(&fibers[thread], [] { call(entry, given, std::index_sequence_for<A...>{}), done[thread] = true, --running; }, 0);
+      done[thread] = false;
+    }
+    for (thread = 0; running; thread = (thread + 1) % count)
+      if (!done[thread]) swapcontext(&scheduler, &fibers[thread]);
+  }
+}
+}  // namespace mock
+
+extern "C" __bf16 __truncsfbf2(float x) {
+  const unsigned bits = __builtin_bit_cast(unsigned, x);
+  return __builtin_bit_cast(__bf16, (unsigned short)(x != x ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16));
+}
+
+#define __builtin_amdgcn_workitem_id_x() mock::thread
+#define __builtin_amdgcn_workgroup_id_x() mock::workgroup[0]
+#define __builtin_amdgcn_readfirstlane(x) mock::gather<int>(x)[0]
+#define __builtin_amdgcn_ds_bpermute(address, x) mock::gather<int>(x)[(address) / 4 % 64]
+#define __builtin_amdgcn_fence(order, scope)
+#define __builtin_amdgcn_s_barrier() mock::meet(mock::whole, mock::threads)
+#define __builtin_amdgcn_global_atomic_fadd_f32(to, x) (*(float*)(to) += x)
+#define __builtin_amdgcn_exp2f(x) exp2f(x)
+#define __builtin_amdgcn_rsqf(x) (1 / sqrtf(x))
+#define __builtin_amdgcn_sinf(turns) sin(2 * M_PI * (float)(turns))
+#define __builtin_amdgcn_cvt_f32_fp8(x, byte) mock::fp8(x)
+#define __builtin_amdgcn_cvt_pk_fp8_f32(low, high, old, word) mock::to_fp8(low)

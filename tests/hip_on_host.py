@@ -1,0 +1,47 @@
+"""Runs emitted HIP on the CPU in place of the simulator, so that the printed text is tested, and not only its graph."""
+
+import ctypes
+import re
+import subprocess
+
+import numpy as np
+
+from kgraph.analysis.binding import value_of
+from kgraph.codegen.arguments import kernel_arguments
+from kgraph.codegen.printing import print_kernel
+from kgraph.graph.indexing import Indexer
+from kgraph.sim.run import _bind
+
+
+def build(clang, graph, folder):
+    code, entry, _ = print_kernel(graph)
+    code = re.sub(r"__attribute__\(\((global, .*\)|device, always_inline|address_space\(1\))\)\)", "", code)
+    code = re.sub(r"__builtin_amdgcn_mfma_f32_(\d+)x\d+x(\d+)\w+\(([^;]*), 0, 0, 0\)", r"mock::mfma<\1, \2>(\3)", code)
+    code = code.replace("((shared, ", "((")
+    code += (
+        f'extern "C" void launch(void** given, int n) {{ mock::launch({entry}, given, {graph.kernel.threads}, n); }}'
+    )
+    library = folder / f"{len(list(folder.iterdir()))}.so"
+    options = ["-x", "c++", "-std=c++17", "-w", "-fPIC", "-shared", "-include", __file__.replace(".py", ".h")]
+    subprocess.run([clang, *options, "-", "-lstdc++", "-lm", "-o", library], input=code.encode(), check=True)
+    return ctypes.CDLL(str(library))
+
+
+def run(clang, folder, graph, arguments, sizes):
+    values, shapes = _bind(graph, arguments, sizes)
+    _, parameters, symbols = kernel_arguments(graph)
+    fields, results = [], {}
+    for p in parameters:
+        if not p.is_tensor:
+            fields.append(np.array(arguments[p.name], p.dtype.numpy))
+            continue
+        strides = [value_of(stride, values) * p.dtype.bytes for stride in p.strides]
+        memory = np.zeros(16 + sum(n * step for n, step in zip(shapes[p.name], strides, strict=True)), np.uint8)
+        results[p.name] = np.ndarray(shapes[p.name], p.dtype.numpy, memory, 0, strides)
+        results[p.name][...] = arguments[p.name]
+        fields.append(np.array(memory.ctypes.data))
+    fields += [np.array(value_of(symbol, values), np.int64) for symbol in symbols]
+    (workgroups,) = (value_of(Indexer(graph).size(axis), values) for axis in graph.launch_axes())
+    table = (ctypes.c_void_p * len(fields))(*(field.ctypes.data for field in fields))
+    build(clang, graph, folder).launch(table, workgroups)
+    return {p.name: results[p.name] for p in parameters if p.is_written}, []
