@@ -155,10 +155,10 @@ def random_rewrite(random, graph):
     return passes.Step(*random.choice(choices))
 
 
-def random_pipeline(random, graph, applied):
+def random_pipeline(random, graph, applied, target):
     """The default steps, some left out, with each rewrite that accepted the graph at its place in between."""
     steps = []
-    for step in passes.default_pipeline():
+    for step in passes.default_pipeline(target):
         for _ in range({"specialize": 8, "distribute_workgroups": 3, "allocate_shared": 6}.get(step.name, 1)):
             rewrite = random_rewrite(random, graph)
             if len(graph.control) < 200 or rewrite.run not in (passes.unroll_loop, passes.peel_loop):
@@ -172,13 +172,15 @@ def random_pipeline(random, graph, applied):
     return passes.Pipeline(steps), graph
 
 
-def random_case(seed, applied=None):
+def random_case(seed, applied=None, target="sm_90"):
     """A tile program, its arguments, a pipeline and the lowered graph. One that does not fit the GPU is drawn again."""
     for attempt in range(20):
         writer = Writer(f"{seed} {attempt}")
         program = writer.write()
         try:
-            pipeline, lowered = random_pipeline(writer.random, program, Counter() if applied is None else applied)
+            pipeline, lowered = random_pipeline(
+                writer.random, program, Counter() if applied is None else applied, target
+            )
         except LimitError:
             continue
         return program, writer.arguments(program), pipeline, lowered

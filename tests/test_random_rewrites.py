@@ -15,9 +15,9 @@ from kgraph.graph import dims, ops
 ONE_WORKGROUP = {"multiprocessors": 1}
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_a_lowered_kernel_is_right_and_survives_saving(seed, tmp_path):
-    program, arguments, pipeline, lowered = random_case(seed)
+@pytest.mark.parametrize(("seed", "target"), list(enumerate(["sm_90"] * 14 + ["sm_80", "gfx942"] * 4)))
+def test_a_lowered_kernel_is_right_and_survives_saving(seed, target, tmp_path):
+    program, arguments, pipeline, lowered = random_case(seed, target=target)
     expected = run(partial(kg.simulate, program), arguments)
     assert_same(run(partial(kg.simulate, lowered, sizes=ONE_WORKGROUP), arguments), expected)
     for graph in (lowered, *[program] * (seed < 5)):
@@ -27,9 +27,9 @@ def test_a_lowered_kernel_is_right_and_survives_saving(seed, tmp_path):
     assert kg.load(tmp_path / "pipeline.json", passes=[step.run for step in pipeline]) == pipeline
 
 
-@pytest.mark.parametrize("seed", range(300))
+@pytest.mark.parametrize("seed", range(400))
 def test_the_gpu_agrees_with_the_simulator(gpu, seed):
-    _, arguments, _, lowered = random_case(seed)
+    _, arguments, _, lowered = random_case(seed, target="sm_90" if seed < 300 else "sm_80")
     simulated = run(partial(kg.simulate, lowered, sizes=ONE_WORKGROUP), arguments)
     assert_same(gpu.call(kg.plan(lowered), **arguments, sizes=ONE_WORKGROUP), simulated)
 

@@ -6,6 +6,7 @@ from functools import partial
 
 import hip_on_host
 import numpy as np
+import programs
 import pytest
 from attention_cases import Case, random_fields
 from conftest import Simulator
@@ -274,3 +275,14 @@ def test_a_missing_clang_says_what_to_install(monkeypatch, tmp_path):
 def test_an_amd_kernel_refuses_an_nvidia_gpu(gpu, random):
     with pytest.raises(ArgumentError, match="use target='sm_90'"):
         check_gemm(gpu, random, "gfx942")
+
+
+@pytest.mark.parametrize("target", ["sm_80", "gfx942"])
+def test_users_kernels_get_the_same_passes(random, target):
+    x, w1, w2 = random(72, 136, dtype="bf16"), random(136, 40, dtype="bf16"), random(136, 40, dtype="bf16")
+    plan = kg.plan(programs.gated_product(), target)
+    assert {"select_matrix_instructions", "pipeline_copies"} <= set(plan.stages[0].history.names)
+    assert_close(plan(x, w1, w2), programs.gated_reference(x, w1, w2))
+    scores = random(9, 1000) * 10
+    assert_close(kg.plan(programs.softmax(4, 256), target)(scores), programs.softmax_reference(scores))
+    passes.default_pipeline(target).check(programs.causal_attention(64, 64))

@@ -274,3 +274,10 @@ DATA = st.recursive(SCALARS, lambda inner: st.lists(inner) | st.dictionaries(SCA
 def test_yaml_is_read_as_pyyaml_reads_it(data):
     text = yaml.safe_dump([data, data], sort_keys=False) + "- &base {a: 1, b: 0x10}\n- {<<: *base, a: !!str 2}"
     assert bounded_yaml.parse(text.encode(), print) == yaml.safe_load(text)
+
+
+def test_a_file_of_nothing_but_open_brackets_is_refused(tmp_path):
+    """Newer YAML scanners have a limit of their own, and so their own words."""
+    (tmp_path / "deep.yaml").write_text("[" * 100_000)
+    with pytest.raises(kg.KGraphError, match=r"nested deeper|not valid YAML"):
+        load_tensile(tmp_path / "deep.yaml")

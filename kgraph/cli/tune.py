@@ -32,6 +32,7 @@ def tune(
     from kgraph.errors import ArgumentError
     from kgraph.planning import tuning
     from kgraph.planning.problems import Problem
+    from kgraph.planning.tuning.gemm import USUAL
     from kgraph.planning.tuning.subjects import describe
 
     words = problems or []
@@ -47,7 +48,7 @@ def tune(
         asked = list(found.problems)
     elif len(words) == 3 and all(word.isdecimal() for word in words):
         m, n, k = map(int, words)
-        asked = [kg.Gemm(m, n, k, dtype or "bf16", layout or "rcr", batch=given.get("batch", 1))]
+        asked = [kg.Gemm(m, n, k, **USUAL | given)]
     elif (words or export) and not any(word.isdecimal() for word in words):
         asked = [problem for path in words for problem in tuning.read_shapes(path, **given)]
     else:

@@ -35,7 +35,6 @@ class Plan:
     """
 
     is_valid = True
-    workspace = Workspace()
 
     def __init__(
         self,
@@ -54,7 +53,8 @@ class Plan:
         """A step is a launch, or the name of a tensor to clear. `sizes` gives the kernels' symbols their values."""
         self._interface = Interface(signature, tuple(buffers), sizes or {}, may_alias, broadcast)
         self._reasons, self._defaults, self.problem, self.id = reasons, defaults or {}, problem, id
-        self.graph = _control_graph(self._interface, steps)
+        offsets, total = lay_out({b.name: elements_of(b, sizes or {}) * b.dtype.bytes for b in buffers})
+        self.graph, self.workspace = _control_graph(self._interface, steps, offsets), Workspace(total_bytes=total)
         self._prepared = lru_cache(_REMEMBERED_CALLS)(self._prepare)
         self._launched = lru_cache(1)(lambda edits: self._launches())
 
@@ -166,11 +166,8 @@ def _with_sizes(formula: Size, sizes: Sizes) -> Size:
     return int(value) if value.is_Integer else value
 
 
-def _control_graph(interface: Interface, steps: Sequence[ops.Launch | str]) -> KernelGraph:
+def _control_graph(interface: Interface, steps: Sequence[ops.Launch | str], offsets: Mapping[str, Size]) -> KernelGraph:
     graph = KernelGraph()
-    offsets, _ = lay_out(
-        {buffer.name: elements_of(buffer, interface.sizes) * buffer.dtype.bytes for buffer in interface.buffers}
-    )
     tensors = {
         p.name: graph.coordinates.add(
             dims.User(p.name, size=elements_of(p, interface.sizes), offset=offsets.get(p.name))

@@ -17,9 +17,8 @@ from kgraph.planning.gemm.choice import Choice, Wishes
 from kgraph.planning.gemm.config import Config
 from kgraph.planning.gemm.shapes import Sizer
 from kgraph.planning.gemm.workload import Workload
-from kgraph.planning.plan import Plan, elements_of
+from kgraph.planning.plan import Plan
 from kgraph.planning.stage import Stage
-from kgraph.planning.workspace import Workspace, lay_out
 from kgraph.targets.records import Target
 
 _FINISHED_TOGETHER = 512  # elements: four for each thread
@@ -60,7 +59,7 @@ def plan_product(
         ops.Launch(_stage(each, pipelines.get(each) or default_pipeline(target.name), storage)) for each in programs
     ]
     identifier = None if wishes.pipeline else config.id(work.family)
-    plan = Plan(
+    return Plan(
         ops.Kernel(work.family, tuple(replace(p, storage=storage[p.name]) if p.is_tensor else p for p in signature)),
         [*["partials"] * config.atomic, *launches],
         buffers=buffers,
@@ -72,9 +71,6 @@ def plan_product(
         id=identifier,
         **settings,
     )
-    lengths = {b.name: elements_of(b, sizes) * b.dtype.bytes for b in buffers}
-    plan.workspace = Workspace(total_bytes=lay_out(lengths)[1])
-    return plan
 
 
 def _pipeline(config: Config, work: Workload, target: Target) -> Pipeline:

@@ -23,6 +23,7 @@ from kgraph.planning.selection.query import Query
 from kgraph.planning.tuning.database import File, Trial
 from kgraph.planning.tuning.operands import SUM_ERROR, Case, Operand, side_by_side
 
+USUAL: dict[str, Any] = {"dtype": "bf16", "layout": "rcr"}
 _ROWS, _COLUMNS = 6, 16  # that are checked, in the first and the last product of a batch
 _KIND = ("operation", "transposed", "a_type", "b_type", "out_type", "high_precision_accumulate", "variant")
 _EPILOGUE = ("alpha", "beta", "bias", "activation", "residual", "scaled", "deterministic")
@@ -35,7 +36,7 @@ _ACTIVATIONS = {
 }
 
 
-def read_shapes(path: File, dtype: str = "bf16", layout: str = "rcr", batch: int = 1) -> list[Gemm]:
+def read_shapes(path: File, dtype: str = USUAL["dtype"], layout: str = USUAL["layout"], batch: int = 1) -> list[Gemm]:
     """A CSV file with the columns m, n and k. The other arguments stand in for absent columns and empty cells."""
     defaults: dict[str, Any] = {"dtype": dtype, "layout": layout, "batch": batch}
 
