@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from kgraph.errors import KGraphError
 
 if TYPE_CHECKING:
-    from kgraph import lang, passes, transforms
+    from kgraph import lang, passes, transforms, viz
     from kgraph.analysis.report import Analysis
     from kgraph.api.attention import append_kv, attention, attention_packed, attention_paged
     from kgraph.api.conv import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
@@ -56,6 +56,7 @@ __all__ = [
     "save",
     "simulate",
     "transforms",
+    "viz",
 ]
 
 # Names load on first use, so that `kgraph --help` does not wait for sympy.

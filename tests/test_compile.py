@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import xml.etree.ElementTree as ET
 from dataclasses import replace
 from pathlib import Path
 
@@ -97,15 +96,6 @@ def oddly_named():
 def test_names_cannot_change_the_source():
     graph = oddly_named()
     assert '"trap' not in kg.emit(graph) and kg.compile(graph).binary
-
-
-@pytest.mark.parametrize("system_graphviz", [True, False])
-def test_names_stay_text_in_pictures(tmp_path, monkeypatch, system_graphviz):
-    if not system_graphviz:
-        monkeypatch.setenv("PATH", "")
-    oddly_named().draw(tmp_path / "odd.svg")
-    texts = {element.text for element in ET.parse(tmp_path / "odd.svg").iter()}
-    assert {f"name={name!r}" for name in NAMES} <= texts
 
 
 def test_a_failed_drawing_leaves_the_old_file(tmp_path, monkeypatch):

@@ -70,6 +70,11 @@ class Analysis:
     def __repr__(self) -> str:
         return "\n".join(self._lines())
 
+    def _repr_html_(self) -> str:
+        from kgraph.viz.displays import analysis_html
+
+        return analysis_html(self)
+
     def _lines(self) -> Iterator[str]:
         held, footprint = self.occupancy, f"{self.shared_bytes / 1024:.1f} KiB of shared memory"
         yield f"{self.name} on {self.target}: {self.threads} threads, {footprint}, about {self.registers} registers"

@@ -11,6 +11,7 @@ from kgraph.cli.bench import bench
 from kgraph.cli.conv import SETTINGS, conv
 from kgraph.cli.files import analyze, check, emit
 from kgraph.cli.gemm import gemm
+from kgraph.cli.pictures import draw, report
 from kgraph.cli.select import select
 from kgraph.cli.train import train
 from kgraph.cli.tune import tune
@@ -19,7 +20,7 @@ from kgraph.errors import KGraphError
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.callback()(lambda: None)
 app.info.help = "Plan, check and run GPU kernels as graphs."
-for command in (gemm, conv, attention, select, tune, train, check, analyze, emit, bench):
+for command in (gemm, conv, attention, select, tune, train, check, analyze, emit, draw, report, bench):
     app.command(context_settings=SETTINGS if command is conv else None)(command)
 
 

@@ -22,7 +22,7 @@ _GPU_SUITES = (
     "host",
 )
 _HELP = f"""Any of {", ".join(_GPU_SUITES)} (the default is all of those), and counters.
-These need no GPU: toolchain, features, choosing, scaling."""
+These need no GPU: toolchain, features, choosing, scaling, pictures."""
 
 
 def bench(
@@ -37,6 +37,7 @@ def bench(
     from kgraph.bench.choosing import choosing
     from kgraph.bench.counters import counters
     from kgraph.bench.features import features
+    from kgraph.bench.pictures import pictures
     from kgraph.bench.scaling import scaling
     from kgraph.bench.toolchain import toolchain
 
@@ -45,6 +46,7 @@ def bench(
     runners |= {"attention": attention.forward, "attention-backward": attention.backward, "decode": attention.decode}
     runners |= {"conv": conv.forward, "conv-data": conv.data, "conv-weights": conv.weights}
     listings: dict[str, Any] = {"choosing": choosing, "counters": counters, "scaling": scaling}  # these have no peer
+    listings["pictures"] = pictures
     if unknown := [name for name in suites or () if name not in runners | listings]:
         raise ArgumentError(f"no benchmark is called {', '.join(unknown)}; choose from {', '.join(runners | listings)}")
     report: dict[str, Any] = {}

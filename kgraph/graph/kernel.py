@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 from os import PathLike
 from typing import TYPE_CHECKING, Any
@@ -108,17 +109,19 @@ class KernelGraph:
 
     def to_pydot(self, part: str = "both") -> pydot.Dot:
         """A picture of the "coordinates", the "control" graph, or "both" with the mapper's links."""
-        from kgraph.viz.dot import to_pydot
+        from kgraph.viz.graphs import graph_diagram
 
-        return to_pydot(self, part)
+        return graph_diagram(self, part).to_pydot()
 
-    def draw(self, path: str | PathLike[str], part: str = "both") -> None:
-        """Write the picture to a .svg, .png, .pdf or .dot file."""
-        from kgraph.viz.render import draw
+    def draw(
+        self, path: str | PathLike[str], part: str | None = None, *, collapse: str | int | Iterable[str | int] = ()
+    ) -> None:
+        """Write the picture that `kg.viz.graph` gives to a .svg, .png, .pdf or .dot file."""
+        from kgraph.viz.graphs import graph_diagram
 
-        draw(self.to_pydot(part), path)
+        graph_diagram(self, part, collapse).save(path)
 
     def _repr_svg_(self) -> str | None:
-        from kgraph.viz.render import notebook_svg
+        from kgraph.viz.graphs import graph_diagram
 
-        return notebook_svg(self.to_pydot())
+        return graph_diagram(self).svg_or_none()

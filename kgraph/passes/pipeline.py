@@ -86,6 +86,11 @@ class History(Sequence[KernelGraph]):
     def __repr__(self) -> str:
         return f"<History: {', '.join(self.names)}>"
 
+    def _repr_html_(self) -> str:
+        from kgraph.viz.displays import history_html
+
+        return history_html(self)
+
 
 @dataclass(frozen=True)
 class Pipeline:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property, lru_cache
+from os import PathLike
 from typing import Any
 
 import sympy
@@ -24,6 +25,15 @@ from kgraph.transforms.editing import add_op, append
 
 PreparedCall = Callable[[Sequence[Any], tuple[Any, ...]], None]
 _REMEMBERED_CALLS = 1024
+
+
+class Reasons(str):
+    """Text that a notebook shows as lines, and not in quotes."""
+
+    def _repr_html_(self) -> str:
+        from kgraph.viz.displays import text_html
+
+        return text_html(self)
 
 
 class Plan:
@@ -73,6 +83,11 @@ class Plan:
         stages = ", ".join(stage.name for stage in self.stages) or "empty"
         return f"<Plan {self.id}: {stages}>" if self.id else f"<Plan: {stages}>"
 
+    def _repr_html_(self) -> str:
+        from kgraph.viz.displays import plan_html
+
+        return plan_html(self)
+
     def explain(self) -> str:
         """What was chosen and why; and for each stage, the passes that applied and why the others did not."""
         lines = list(self._reasons)
@@ -80,7 +95,13 @@ class Plan:
             threads, shared = stage.graph.kernel.threads, shared_memory(stage.graph).total / 1024
             lines.append(f"stage {number}: {stage.name}, {threads} threads, {shared:.0f} KiB of shared memory")
             lines += [f"  {note}" for note in stage._result().notes]
-        return "\n".join(lines)
+        return Reasons("\n".join(lines))
+
+    def report(self, path: str | PathLike[str], sizes: Sizes | None = None) -> None:
+        """Write one HTML page that works offline: why this kernel, each pass, the analyses and the source."""
+        from kgraph.viz.report import write_report
+
+        write_report(self, path, sizes)
 
     def __call__(self, /, *args: Any, sizes: Sizes | None = None, workspace: Any = None, **keywords: Any) -> Any:
         return self._run(args, keywords, sizes, workspace)

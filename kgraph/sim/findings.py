@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kgraph.errors import KGraphError
 from kgraph.graph.dims import Choice
+from kgraph.graph.kernel import KernelGraph
 
 
 class FindingKind(Choice):
@@ -25,9 +26,22 @@ class Finding:
     ops: tuple[int, ...] = ()
     threads: tuple[int, ...] = ()
     address: str = ""
+    _graph: KernelGraph | None = field(default=None, compare=False, repr=False)  # for its picture
 
     def __str__(self) -> str:
         return f"{self.kind}: {self.message}"
+
+    def _repr_html_(self) -> str:
+        return Findings([self])._repr_html_()
+
+
+class Findings(list[Finding]):
+    """A list that shows itself in a notebook."""
+
+    def _repr_html_(self) -> str:
+        from kgraph.viz.displays import findings_html
+
+        return findings_html(self)
 
 
 class CheckError(KGraphError):
@@ -35,4 +49,4 @@ class CheckError(KGraphError):
 
     def __init__(self, findings: list[Finding]) -> None:
         super().__init__("\n".join(["the kernel is not safe to run:", *(f"  {finding}" for finding in findings)]))
-        self.findings = findings
+        self.findings = Findings(findings)

@@ -31,7 +31,7 @@ from kgraph.graph.kernel import KernelGraph
 from kgraph.graph.parameters import MULTIPROCESSORS, Access
 from kgraph.sim.budget import MAX_ELEMENTS, check_budget
 from kgraph.sim.control import run_section
-from kgraph.sim.findings import Finding, FindingKind
+from kgraph.sim.findings import Finding, FindingKind, Findings
 from kgraph.sim.state import Launch, Threads, Workgroup
 from kgraph.sim.tensors import Tensor
 from kgraph.targets import target_of
@@ -42,17 +42,24 @@ _LOCKSTEP = 128  # threads that are stepped together: one warpgroup
 
 
 def run(
-    graph: KernelGraph, arguments: Mapping[str, Any], sizes: Sizes, max_seconds: float = MAX_SECONDS, order: int = 0
+    graph: KernelGraph,
+    arguments: Mapping[str, Any],
+    sizes: Sizes,
+    max_seconds: float = MAX_SECONDS,
+    order: int = 0,
+    watch: Callable[[Threads], None] | None = None,
 ) -> tuple[dict[str, np.ndarray], list[Finding]]:
     """Simulate a kernel on NumPy arrays, which stay as they are. Gives each written tensor, and the findings.
 
     An `order` other than 0 seeds a shuffle of the workgroups, of their threads' turns, and of unordered operations.
+    `watch` sees each group of threads as it begins an operation.
     """
     graph.validate()
     if shared_memory(graph).total > MAX_ELEMENTS:
         check_shared_limit(graph)
     values, shapes = _bind(graph, arguments, sizes)
     launch = Launch(graph, values, Random(order) if order else None)
+    launch.watch = watch
     grid = _affordable_grid(launch, shapes, max_seconds)
     for name, shape in shapes.items():
         parameter = graph.kernel.parameter(name)
@@ -67,7 +74,7 @@ def run(
     for tensor in written if finished else ():
         _check_written(launch, tensor)
     results = {t.parameter.name: t.elements(t.values).astype(t.parameter.dtype.numpy, order="C") for t in written}
-    return results, list(launch.findings.values())
+    return results, Findings(launch.findings.values())
 
 
 def check_affordable(graph: KernelGraph, sizes: Sizes, max_seconds: float = MAX_SECONDS) -> None:

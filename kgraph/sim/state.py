@@ -51,6 +51,7 @@ class Launch:
         self.tensors: dict[str, Tensor] = {}
         self.events = [Event(0, (), 0)]  # by time
         self.findings: dict[tuple[Any, ...], Finding] = {}
+        self.watch: Callable[[Threads], None] | None = None
         self._prepared: dict[Any, Any] = {}
         # Agents: the wavefronts, their two queues, their fenced writes, and each slot of each barrier.
         self.queue_agents = {queue: self.waves * (number + 1) for number, queue in enumerate(ops.Queue)}
@@ -78,7 +79,7 @@ class Launch:
         """Keep the first finding of a kind among the same operations. `text` has a {} for each party."""
         tags, threads = tuple(party[0] for party in parties), tuple(party[1] for party in parties)
         message = text.format(*(party[2] for party in parties), address=address)
-        self.findings.setdefault((kind, tags or address), Finding(kind, message, tags, threads, address))
+        self.findings.setdefault((kind, tags or address), Finding(kind, message, tags, threads, address, self.graph))
 
 
 @dataclass
@@ -147,6 +148,8 @@ class Threads:
     def begin(self, op: int) -> None:
         self.op, self.time = op, len(self.launch.events)
         self.launch.events.append(Event(op, self.workgroup.index, int(self.active_ids[0])))
+        if self.launch.watch:
+            self.launch.watch(self)
 
     def me(self, thread: int = NOBODY) -> tuple[int, int, str]:
         return self.launch.who(self.time, thread)

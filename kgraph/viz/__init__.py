@@ -1,1 +1,28 @@
-"""Pictures of graphs."""
+"""Pictures of kernels and plans. Each function gives a `Picture`, which shows itself in Jupyter and can be saved.
+
+Where a function takes a `kernel`, that is a graph, a stage, or a plan, which stands for its largest stage.
+"""
+
+from kgraph.viz.bank_maps import banks
+from kgraph.viz.changes import diff
+from kgraph.viz.graphs import address, finding, graph
+from kgraph.viz.layouts import layout
+from kgraph.viz.masks import tiles
+from kgraph.viz.picture import Picture
+from kgraph.viz.plans import stages
+from kgraph.viz.rooflines import roofline
+from kgraph.viz.timelines import timeline
+
+__all__ = [
+    "Picture",
+    "address",
+    "banks",
+    "diff",
+    "finding",
+    "graph",
+    "layout",
+    "roofline",
+    "stages",
+    "tiles",
+    "timeline",
+]

@@ -1,81 +1,93 @@
-"""A kernel graph as a pydot graph."""
+"""Writing DOT in which users' text stays text, and the caption that every diagram has."""
 
 from __future__ import annotations
 
+import html
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import pydot
 
-from kgraph.errors import ArgumentError
-from kgraph.graph import edges
-from kgraph.graph.effects import STORAGE
-from kgraph.graph.hypergraph import Hypergraph
-from kgraph.graph.kernel import KernelGraph
-from kgraph.graph.text import attributes, role_name
+from kgraph.viz.palette import FAINT, INK, PAPER
 
-_PARTS = ("coordinates", "control")
-_INDEX, _DATA, _OPERATION, _FAINT = "#d6e9f8", "#fde3b8", "#d5f0e3", "#888888"
-_LABEL_WIDTH = 44
+FONT = "Arial"
+_LONGEST_TOOLTIP = 1500  # Graphviz refuses a string of 16 KiB
+
+
+def printable(text: str, most: int = 400) -> str:
+    """On one line, with what has no glyph written as Python would; cut short with an ellipsis."""
+    text = text if len(text) <= most else text[: most - 1].rstrip() + "…"
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def quoted(lines: Iterable[str]) -> str:
     """A DOT string in which every character stands for itself."""
-    text = ["".join(c if c.isprintable() else repr(c)[1:-1] for c in line) for line in lines]
-    return '"' + "\\n".join(line.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for line in text) + '"'
+    text = (printable(line).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for line in lines)
+    return '"' + "\\n".join(text) + '"'
+
+
+def escaped(text: str, most: int = 400) -> str:
+    """The same, within an HTML-like label. Graphviz mistakes a lone `]` for the end of a section of XML."""
+    return html.escape(printable(text, most)).replace("\\", "\\\\").replace("]", "&#93;") or " "
+
+
+def tooltip(lines: Iterable[str]) -> str:
+    """For a cell of a table, since only there do all versions of Graphviz escape a tooltip alike."""
+    kept, room = [], _LONGEST_TOOLTIP
+    for line in lines:
+        kept.append(escaped(line, min(room, 600)))
+        if (room := room - len(line)) < 20:
+            break
+    return "&#10;".join(kept)
+
+
+def font(text: str, size: float = 10, colour: str = INK, bold: bool = False) -> str:
+    inner = f"<b>{escaped(text)}</b>" if bold else escaped(text)
+    return f'<font point-size="{size}" color="{colour}">{inner}</font>'
+
+
+def cell(content: str, **attributes: Any) -> str:
+    if attributes.get("tooltip"):
+        attributes["target"] = "_self"  # older versions of Graphviz drop the tooltip of a cell that has no link
+    return f"<td{_attributes({'align': 'left'} | attributes)}>{content}</td>"
+
+
+def table(rows: Iterable[str], **attributes: Any) -> str:
+    settings = {"border": 0, "cellborder": 0, "cellspacing": 0, "cellpadding": 1} | attributes
+    return f"<table{_attributes(settings)}>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
+
+
+def _attributes(settings: Mapping[str, Any]) -> str:
+    return "".join(f' {name}="{value}"' for name, value in settings.items() if value is not None)
+
+
+def box(name: str, lines: Iterable[str], colour: str, details: Iterable[str] = (), **attributes: Any) -> pydot.Node:
+    """A rounded node. `lines` come from `font`."""
+    settings: dict[str, Any] = {"style": "rounded", "border": 1, "color": FAINT, "cellpadding": 2} | attributes
+    content = cell("<br/>".join(lines), align="center", tooltip=tooltip(details) or None)
+    return pydot.Node(name, label=f"<{table([content], bgcolor=colour, **settings)}>")
 
 
 def blank_picture(name: str, **attributes: Any) -> pydot.Dot:
-    picture = pydot.Dot(name, graph_type="digraph", fontname="Helvetica", bgcolor="white", **attributes)
-    picture.set_node_defaults(fontname="Helvetica", fontsize="10", shape="box", style='"rounded,filled"')
-    picture.set_edge_defaults(fontname="Helvetica", fontsize="9", arrowsize="0.7")
+    settings = {"fontname": FONT, "fontcolor": INK, "bgcolor": PAPER, "pad": "0.15"} | attributes
+    picture = pydot.Dot(name, graph_type="digraph", **settings)
+    picture.set_node_defaults(fontname=FONT, fontsize="10", fontcolor=INK, shape="plain")
+    picture.set_edge_defaults(fontname=FONT, fontsize="9", fontcolor=FAINT, color=FAINT, arrowsize="0.55")
     return picture
 
 
-def to_pydot(graph: KernelGraph, part: str) -> pydot.Dot:
-    if part not in (*_PARTS, "both"):
-        raise ArgumentError(f"part must be 'coordinates', 'control' or 'both', not {part!r}")
-    picture = blank_picture("kernel", newrank="true")
-    for name in _PARTS if part == "both" else (part,):
-        cluster = pydot.Subgraph(f"cluster_{name}", label=name, color=quoted([_FAINT]))
-        _add_elements(cluster, graph, getattr(graph, name))
-        picture.add_subgraph(cluster)
-    for link in graph.mapper.connections() if part == "both" else ():
-        style: dict[str, Any] = {
-            "style": "dotted",
-            "color": quoted([_FAINT]),
-            "constraint": "false",
-            "arrowhead": "none",
-        }
-        tooltip = quoted([role_name(link.role, link.axis)])
-        picture.add_edge(pydot.Edge(f"control{link.op}", f"coordinate{link.dimension}", tooltip=tooltip, **style))
-    return picture
+def add_caption(picture: pydot.Dot, title: str, notes: Iterable[str], legends: Iterable[Mapping[str, str]]) -> None:
+    """Above the graph. Each of the `legends` gives words their colours."""
+    rows = [cell(font(printable(title, 90), 14, bold=True))]
+    rows += [cell(font(line)) for note in notes for line in textwrap.wrap(printable(note, 1200), 120)]
+    rows += [cell(_keys(legend)) for legend in legends if legend]
+    picture.get_attributes().update(label=f"<{table([*rows, cell(font(' ', 4))])}>", labelloc="t", labeljust="l")
 
 
-def _add_elements(cluster: pydot.Subgraph, graph: KernelGraph, part: Hypergraph) -> None:
-    prefix = part.tag_type.graph
-
-    def label(tag: int, heading: str) -> str:
-        details = attributes(graph, part[tag])
-        return quoted(
-            [heading, *(line for detail in details for line in textwrap.wrap(detail, _LABEL_WIDTH, max_lines=3))]
-        )
-
-    for tag in part.nodes():
-        colour = _OPERATION if part is graph.control else _DATA if isinstance(part[tag], STORAGE) else _INDEX
-        text = label(tag, f"{type(part[tag]).__name__} {tag}")
-        cluster.add_node(pydot.Node(f"{prefix}{tag}", label=text, fillcolor=quoted([colour])))
-    for tag in part.edges():
-        inputs, outputs, text = part.inputs(tag), part.outputs(tag), label(tag, type(part[tag]).__name__)
-        solid = isinstance(part[tag], edges.IndexEdge | edges.Sequence)
-        style: dict[str, Any] = {"style": "solid" if solid else "dashed"}
-        if len(inputs) == len(outputs) == 1:
-            cluster.add_edge(pydot.Edge(f"{prefix}{inputs[0]}", f"{prefix}{outputs[0]}", label=text, **style))
-            continue
-        cluster.add_node(pydot.Node(f"{prefix}{tag}", label=text, shape="plain", style="solid"))
-        for ends, inward in ((inputs, True), (outputs, False)):
-            for number, node in enumerate(ends):  # the formulas depend on this order
-                tail, head = (f"{prefix}{node}", f"{prefix}{tag}")[:: 1 if inward else -1]
-                numbering: dict[str, Any] = {"label": str(number)} if len(ends) > 1 and solid else {}
-                cluster.add_edge(pydot.Edge(tail, head, arrowhead="none" if inward else "normal", **style, **numbering))
+def _keys(legend: Mapping[str, str]) -> str:
+    """Of a fixed size, or it would stretch to the width of the caption."""
+    words = sorted(legend, key=lambda word: (legend[word] == PAPER, word))
+    keys = "".join(cell(font(word, 9), bgcolor=legend[word], align="center") for word in words)
+    width = sum(round(len(word) * 5.2) + 14 for word in words)
+    return table([keys], cellspacing=2, cellpadding=2, align="left", fixedsize="true", width=width, height=22)

@@ -2,46 +2,49 @@
 
 from __future__ import annotations
 
+import re
 import shutil
 import subprocess
-from os import PathLike
-from pathlib import Path
+import sys
 
-import pydot
+from kgraph.errors import LimitError, ToolError, require
 
-from kgraph.errors import ArgumentError, ToolError, require
-from kgraph.files import write_atomically
-
-FORMATS = ("svg", "png", "pdf", "dot")
-
-
-def picture_format(path: str | PathLike[str]) -> str:
-    suffix = Path(path).suffix.lower().removeprefix(".")
-    if suffix not in FORMATS:
-        raise ArgumentError(f"cannot draw to {path}; the name must end in {', '.join(f'.{f}' for f in FORMATS)}")
-    return suffix
+VIZ_EXTRA = "'kgraph-toolkit[viz]'"
+MAX_SECONDS = 10.0
+_MOST_INCHES = 60  # of a PNG, which Graphviz would otherwise allocate at any size
+_TEXT_SCALE = 0.95  # Graphviz rounds the widths of letters, and a browser does not
+_THROUGH_PYGRAPHVIZ = """
+import sys, pygraphviz
+graph = pygraphviz.AGraph(string=sys.stdin.buffer.read().decode())
+graph.graph_attr.update(option[2:].split("=") for option in sys.argv[2:])
+sys.stdout.buffer.write(graph.draw(format=sys.argv[1][2:], prog="dot"))
+"""
 
 
-def render(picture: pydot.Dot, form: str) -> bytes:
-    text = picture.to_string()
-    if form == "dot":
-        return text.encode()
+def lay_out(dot: str, form: str) -> bytes:
+    """Graphviz runs in a child even where it is a library, so that it can be stopped, and cannot crash a notebook."""
     if program := shutil.which("dot"):
-        done = subprocess.run([program, f"-T{form}"], input=text.encode(), capture_output=True, check=False)
-        if done.returncode:
-            raise ToolError(f"Graphviz failed: {done.stderr.decode(errors='replace')}")
-        return done.stdout
-    pygraphviz = require("pygraphviz", "drawing without Graphviz's dot program", "'kgraph-toolkit[viz]'")
-    return pygraphviz.AGraph(string=text).draw(format=form, prog="dot")
-
-
-def draw(picture: pydot.Dot, path: str | PathLike[str]) -> None:
-    write_atomically(path, render(picture, picture_format(path)))
-
-
-def notebook_svg(picture: pydot.Dot) -> str | None:
-    """None makes a notebook fall back on text."""
+        command = [program]
+    else:
+        require("pygraphviz", "drawing without Graphviz's dot program", VIZ_EXTRA)
+        command = [sys.executable, "-P", "-c", _THROUGH_PYGRAPHVIZ]
+    command += [f"-T{form}", *(["-Gdpi=144", f"-Gsize={_MOST_INCHES}"] if form == "png" else [])]
     try:
-        return render(picture, "svg").decode()
-    except ToolError:
-        return None
+        done = subprocess.run(command, input=dot.encode(), capture_output=True, check=False, timeout=MAX_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise LimitError(f"Graphviz took more than {MAX_SECONDS:g} seconds; save as .dot, and lay that out") from None
+    except OSError as error:
+        raise ToolError(f"cannot run {command[0]}: {error.strerror}") from None
+    if done.returncode:
+        raise ToolError(f"Graphviz failed: {done.stderr.decode(errors='replace')}")
+    return _compact(done.stdout.decode()).encode() if form == "svg" else done.stdout
+
+
+def _compact(svg: str) -> str:
+    """Without what Graphviz repeats on every line, or its internal names, which would show as tooltips."""
+    svg = re.sub(r"<!--.*?-->\n?|<!DOCTYPE.*?>\n?|<title>.*?</title>\n?", "", svg, flags=re.DOTALL)
+    repeated = r' (font-family="[^"]*"|text-anchor="start"|stroke="(transparent|none)"|xml:space="preserve")'
+    svg = re.sub(r"<(text|polygon) [^>]*>", lambda tag: re.sub(repeated, "", tag[0]), svg)
+    svg = re.sub(r'<text [^>]*> </text>| (class="(node|edge|cluster)"|id="(a_)?(node|edge|clust)[\d_]+")', "", svg)
+    svg = re.sub(r'font-size="([\d.]+)"', lambda size: f'font-size="{float(size[1]) * _TEXT_SCALE:.3g}"', svg)
+    return svg.replace("<svg ", '<svg font-family="Arial,Helvetica,sans-serif" ', 1).replace(">\n<", "><")

@@ -20,7 +20,7 @@ from kgraph.planning.fmha.kernels import Kernel
 from kgraph.planning.fmha.problem import Problem
 from kgraph.planning.fmha.programs import program_of, variant_of
 from kgraph.planning.fmha.sizing import AttentionWorkspace, kernel_sizes, workspace
-from kgraph.planning.plan import Plan
+from kgraph.planning.plan import Plan, Reasons
 from kgraph.planning.stage import Stage
 
 _BUFFERS = {ApiFamily.BWD: ("d", "dq_acc", "rand_val"), ApiFamily.FWD_SPLITKV: ("lse_acc", "o_acc")}
@@ -79,7 +79,7 @@ class AttentionPlan(Plan):
 
         With `passes`, each stage is also lowered, to say which passes applied.
         """
-        return super().explain() if passes else "\n".join(self._reasons)
+        return super().explain() if passes else Reasons("\n".join(self._reasons))
 
     def __call__(
         self,

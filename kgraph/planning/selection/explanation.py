@@ -41,6 +41,11 @@ class Explanation:
             lines += ["  " * depth + text, *(f"{'  ' * depth}  x {refusal}" for refusal in refusals)]
         return "\n".join([*lines, f"answer: {self.solution or 'none'}"])
 
+    def _repr_html_(self) -> str:
+        from kgraph.viz.displays import text_html
+
+        return text_html(self)
+
 
 class Trace(NamedTuple):
     """Where a library notes its steps."""

@@ -16,6 +16,8 @@ from kgraph.planning.selection.solution import Solution
 if TYPE_CHECKING:
     import pydot
 
+    from kgraph.viz.picture import Diagram
+
 
 class Library:
     """A tree that answers a problem and a hardware with a solution, or with None."""
@@ -65,21 +67,20 @@ class Library:
     def __repr__(self) -> str:
         return f"<{self.summary()[0]}>"
 
-    def to_pydot(self) -> pydot.Dot:
-        from kgraph.viz.libraries import to_pydot
+    def _picture(self) -> Diagram:
+        from kgraph.viz.libraries import library_diagram
 
-        return to_pydot(self)
+        return library_diagram(self)
+
+    def to_pydot(self) -> pydot.Dot:
+        return self._picture().to_pydot()
 
     def draw(self, path: str | PathLike[str]) -> None:
         """Write the tree to a .svg, .png, .pdf or .dot file."""
-        from kgraph.viz.render import draw
-
-        draw(self.to_pydot(), path)
+        self._picture().save(path)
 
     def _repr_svg_(self) -> str | None:
-        from kgraph.viz.render import notebook_svg
-
-        return notebook_svg(self.to_pydot())
+        return self._picture().svg_or_none()
 
 
 def _checked(library: Library) -> Library:

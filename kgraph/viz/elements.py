@@ -1,0 +1,117 @@
+"""Drawing a hypergraph element by element: the coordinate graph, or a control graph too tangled for an outline."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import pydot
+
+from kgraph.graph import dims, edges
+from kgraph.graph.effects import HARDWARE
+from kgraph.graph.hypergraph import Hypergraph
+from kgraph.graph.kernel import KernelGraph
+from kgraph.graph.text import attributes
+from kgraph.viz.dot import box, cell, font, printable, quoted, table, tooltip
+from kgraph.viz.labels import formula, label_of, name_of, size_of
+from kgraph.viz.palette import FAINT, FAMILIES, GREEN, GREY, INK, MARKS, ORANGE, PAPER, PURPLE, RULE, SKY, YELLOW, tint
+
+_KINDS: dict[str, tuple[Any, str]] = {
+    "tensor": (dims.User, ORANGE),
+    "shared memory": ((dims.LDS, dims.MBarrier), YELLOW),
+    "registers": ((dims.MacroTile, dims.VGPR, dims.ElementNumber), SKY),
+    "thread or grid": ((*HARDWARE, dims.Grid), GREEN),
+    "loop": ((dims.ForLoop, dims.Unroll), PURPLE),
+    "index": (object, tint(GREY)),
+}
+_TEXT = 26  # characters
+
+
+def within_budget(part: Hypergraph, tags: Iterable[int], budget: int) -> list[int]:
+    """The first of these elements, each edge with its ends. A node costs one, and so does each end of an edge."""
+    kept: dict[int, None] = {}
+    for tag in tags:
+        ends = [*part.inputs(tag), *part.outputs(tag)] if part.is_edge(tag) else []
+        budget -= len(ends) + len({tag, *ends} - kept.keys())
+        if budget < 0:
+            break
+        kept |= dict.fromkeys((*ends, tag))
+    return list(kept)
+
+
+class ElementDrawing:
+    """`marks` gives elements a key of `MARKS`, and mutes every other colour."""
+
+    def __init__(
+        self, graph: KernelGraph, part: Hypergraph, prefix: str = "", marks: Mapping[int, str] | None = None
+    ) -> None:
+        self._graph, self._part, self._marks = graph, part, marks or {}
+        self._prefix = prefix + part.tag_type.graph
+        self.legend: dict[str, str] = {}
+
+    def node(self, tag: int) -> str:
+        return f"{self._prefix}{tag}"
+
+    def draw(self, parent: pydot.Graph, tags: Iterable[int]) -> None:
+        """An Axes edge is written on its inputs, since as arrows it would tie every chain into a ring."""
+        for tag in tags:
+            if not self._part.is_edge(tag):
+                parent.add_node(self._box(tag))
+            elif not isinstance(self._part[tag], edges.Axes):
+                self._edge(parent, tag)
+
+    def _box(self, tag: int) -> pydot.Node:
+        graph, payload = self._graph, self._part[tag]
+        if self._part is graph.control:
+            word, _, heading, size = label_of(graph, tag)
+            colour = FAMILIES[word]
+        else:
+            word = next(word for word, (kinds, _) in _KINDS.items() if isinstance(payload, kinds))
+            colour, heading, size = _KINDS[word][1], payload.name or self._axis(tag), size_of(graph, tag)
+            if payload.stride is not None and isinstance(payload, dims.SubDimension):
+                size += f", stride {formula(graph, payload.stride)}"
+        sign, colour = self._marked(tag) or ("", tint(GREY) if self._marks else colour)
+        self.legend |= {} if self._marks else {word: tint(colour, 0.45)}
+        lines = [font(printable(f"{sign} {heading}".strip(), _TEXT), bold=True)] if sign or heading else []
+        lines += [font(printable(size, _TEXT))] if size else []
+        lines.append(font(f"{type(payload).__name__} {tag}", 8, INK if sign else FAINT))
+        return box(self.node(tag), lines, tint(colour, 0.45), self._details(tag))
+
+    def _axis(self, tag: int) -> str:
+        """Such as "row of a"."""
+        for edge in self._part.outgoing(tag, (edges.Axes, edges.Layout)):
+            if (number := self._part.inputs(edge).index(tag)) < 3:
+                return f"{('row', 'column', 'register')[number]} of {name_of(self._graph, self._part.outputs(edge)[0])}"
+        return "" if (name := name_of(self._graph, tag)) == f"#{tag}" else name
+
+    def _edge(self, parent: pydot.Graph, tag: int) -> None:
+        payload, inputs, outputs = self._part[tag], self._part.inputs(tag), self._part.outputs(tag)
+        has_formula = isinstance(payload, edges.IndexEdge | edges.Sequence)
+        sign, colour = self._marked(tag) or ("", FAINT if has_formula else RULE)
+        style: dict[str, Any] = {"color": colour} | ({} if has_formula else {"style": "dashed"})
+        style |= {"penwidth": "1.8"} if sign else {}
+        text = f"{sign} {type(payload).__name__}".strip()
+        if isinstance(payload, edges.DataFlow | edges.PassThrough):
+            self.legend["unnamed arrow: PassThrough" if has_formula else "dashed arrow: DataFlow"] = PAPER
+            style |= {"label": quoted([sign])} if sign else {}
+            for tail, head in itertools.product(inputs, outputs):
+                parent.add_edge(pydot.Edge(self.node(tail), self.node(head), **style))
+            return
+        content = cell(font(text, 9, bold=bool(sign)), tooltip=tooltip(self._details(tag)))
+        parent.add_node(pydot.Node(self.node(tag), label=f"<{table([content])}>"))
+        for ends, inward in ((inputs, True), (outputs, False)):
+            for number, end in enumerate(ends):
+                own: dict[str, Any] = style | {"arrowhead": "none" if inward else "normal"}
+                if len(ends) > 1 and has_formula:  # which depends on this order
+                    own |= {"taillabel" if inward else "headlabel": number, "labelfontsize": 8, "labeldistance": 1.3}
+                source, target = (end, tag) if inward else (tag, end)
+                parent.add_edge(pydot.Edge(self.node(source), self.node(target), **own))
+
+    def _marked(self, tag: int) -> tuple[str, str] | None:
+        if mark := self._marks.get(tag):
+            self.legend[f"{MARKS[mark][0]} {mark}"] = tint(MARKS[mark][1], 0.45)
+        return MARKS[mark] if mark else None
+
+    def _details(self, tag: int) -> list[str]:
+        return [f"{type(self._part[tag]).__name__} {tag}", *attributes(self._graph, self._part[tag])]

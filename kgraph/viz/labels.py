@@ -1,0 +1,171 @@
+"""The few words that stand for an operation or a dimension. The text form has the rest."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from kgraph.errors import GraphError
+from kgraph.graph import dims, edges, ops
+from kgraph.graph.expr import FALSE, ONE, ZERO, Expr
+from kgraph.graph.kernel import KernelGraph
+from kgraph.graph.text import attributes, format_expr
+from kgraph.transforms.loops import loop_range
+
+TIMES = "\N{MULTIPLICATION SIGN}"
+_ROUNDED_UP = re.compile(r"(?<!\w)(?<![*/%] )\(([A-Za-z_]\w*) \+ (\d+)\) // (\d+)")
+_HARDWARE_NAMES = {dims.Workitem: "thread", dims.Wavefront: "wave", dims.Lane: "lane", dims.Workgroup: "workgroup"}
+
+
+class Label(NamedTuple):
+    family: str  # a key of palette.FAMILIES
+    verb: str
+    text: str
+    size: str = ""
+
+
+def by(sides: Iterable[Any]) -> str:
+    return TIMES.join(map(str, sides))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
+
+
+def in_bytes(count: Any) -> str:
+    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if isinstance(count, int) and count >= size:
+            return f"{count / size:.4g} {unit}"
+    return f"{count} bytes"
+
+
+def name_of(graph: KernelGraph, tag: int | None) -> str:
+    """A loop's iterator goes by its loop's name."""
+    if tag is None or tag not in graph.coordinates:
+        return "?"
+    payload = graph.coordinates[tag]
+    loops = graph.coordinates.children(tag, edges.DataFlow) if type(payload) is dims.Linear else []
+    names = (graph.coordinates[loop].name for loop in loops if isinstance(graph.coordinates[loop], dims.ForLoop))
+    return payload.name or next(names, "") or _HARDWARE_NAMES.get(type(payload)) or f"#{tag}"
+
+
+def formula(graph: KernelGraph, value: Any) -> str:
+    if not isinstance(value, Expr):
+        return str(value).replace("ceiling(", "ceil(")
+    text = re.sub(r"(?<=\d\.\d{3})\d{5,}", "…", format_expr(value, lambda tag: name_of(graph, tag)))
+    text = _ROUNDED_UP.sub(lambda m: f"ceil({m[1]}/{m[3]})" if int(m[2]) + 1 == int(m[3]) else m[0], text)
+    return re.sub(r"(?<!\w)\((ceil\(\w+/\d+\))\)", r"\1", text)
+
+
+def size_of(graph: KernelGraph, tag: int | None) -> str:
+    """The tile that it holds, or else its range."""
+    if tag is None:
+        return ""
+    payload = graph.coordinates[tag]
+    extent = by(graph.shape(tag)) or ("" if payload.size is None else formula(graph, payload.size))
+    return f"{extent} {getattr(payload, 'dtype', '')}".strip()
+
+
+def label_of(graph: KernelGraph, op: int) -> Label:
+    """A fragment's operations may lack their roles, which then show as question marks."""
+    payload, mapper = graph.control[op], graph.mapper
+
+    def name(role: Any) -> str:
+        return name_of(graph, mapper.get(op, role))
+
+    def tile(role: Any) -> str:
+        tag = mapper.get(op, role)
+        return size_of(graph, tag) if tag and graph.shape(tag) else ""
+
+    def names(role: Any) -> str:
+        return ", ".join(name_of(graph, link.dimension) for link in mapper.of_op(op) if link.role == role)
+
+    def show(value: Any) -> str:
+        return formula(graph, value)
+
+    def arithmetic(verb: str, value: str) -> Label:
+        return Label("arithmetic", verb, f"{name('dest')} = {value}", tile("dest"))
+
+    match payload:
+        case ops.Assign():
+            return arithmetic("assign", show(payload.expression))
+        case ops.Transpose():
+            return arithmetic("turn", f"{name('source')}.T")
+        case ops.Slice():
+            return arithmetic("slice", f"{name('source')}[{', '.join(f'{show(x)}:' for x in payload.origin)}]")
+        case ops.Reduce():
+            return arithmetic("reduce", f"{payload.combine}({name('source')}, axis={payload.axis})")
+        case ops.Exchange():
+            return Label(
+                "arithmetic", "shuffle", f"{payload.combine} of {name('dest')} with lane ^ {payload.lane_mask}"
+            )
+        case ops.TensorContraction() | ops.Multiply():
+            turned = getattr(payload, "transposed", (False, False))
+            lhs, rhs = (name(role) + ".T" * flag for role, flag in zip(("lhs", "rhs"), turned, strict=True))
+            text = f"{name('dest')} {'=' if payload.accumulate is FALSE else '+='} {lhs} @ {rhs}"
+            return Label("product", "multiply", text, payload.instruction or tile("dest"))
+        case ops.Transfer():
+            family = "global memory" if payload.memory is dims.User else "shared memory"
+            ends = name(payload.registers), name(payload.memory)
+            verb = "load" if isinstance(payload, ops.Load) else "add" if getattr(payload, "atomic", False) else "store"
+            return Label(family, verb, " ← ".join(ends if verb == "load" else ends[::-1]), tile(payload.registers))
+        case _ if {dims.User, dims.LDS} <= {*payload.reads, *payload.writes}:
+            box = getattr(payload, "tensor_map", None)
+            size = f"box {by(reversed([side for side in box.box if side > 1] or [1]))}" if box else tile(dims.LDS)
+            return Label("global memory", "copy", f"{name(payload.writes[0])} ← {name(payload.reads[0])}", size)
+        case ops.Launch():
+            return Label("product", "launch", f"{names('writes')} ← {payload.stage.name}({names('reads')})")
+        case ops.Fill():
+            return Label("global memory", "fill", f"{name('writes')} = 0")
+        case ops.Synchronisation():
+            return _synchronisation(graph, payload, name(dims.MBarrier))
+    return Label("structure", *_structure(graph, op))
+
+
+def _synchronisation(graph: KernelGraph, payload: ops.Operation, barrier: str) -> Label:
+    slot = f"{barrier}[{formula(graph, getattr(payload, 'slot', ''))}]"
+    match payload:
+        case ops.WaitBarrier():
+            words = "wait", slot
+        case ops.Arrive():
+            words = "arrive", slot
+        case ops.ExpectBytes():
+            words = "expect", f"{in_bytes(payload.bytes)} at {slot}"
+        case ops.InitBarrier():
+            words = "init", barrier
+        case ops.Wait():
+            words = "wait", f"{payload.queue} queue" + f", until {payload.pending} pending" * bool(payload.pending)
+        case ops.Commit():
+            words = "commit", f"{payload.queue} queue"
+        case ops.Fence():
+            words = "fence", payload.kind
+        case _:
+            words = type(payload).__name__.lower(), ", ".join(attributes(graph, payload))
+    return Label("synchronisation", *words)
+
+
+def _structure(graph: KernelGraph, op: int) -> tuple[str, str]:
+    match payload := graph.control[op]:
+        case ops.Kernel():
+            return "kernel", f"{payload.name}({', '.join(parameter.name for parameter in payload.parameters)})"
+        case ops.Role():
+            last = payload.first_thread + payload.threads - 1
+            registers = f", {payload.registers} registers" * bool(payload.registers)
+            return "role", f"{payload.name}: threads {payload.first_thread} to {last}{registers}"
+        case ops.ForLoopOp():
+            try:
+                start, stop, step = loop_range(graph, op)
+            except GraphError:
+                return "while", formula(graph, payload.condition)
+            bounds = [start, stop, step] if step is not ONE else [stop] if start is ZERO else [start, stop]
+            trips = f"range({', '.join(formula(graph, bound) for bound in bounds)})"
+            return "unroll" if payload.unroll else "for", f"{name_of(graph, graph.mapper.get(op, 'dest'))} in {trips}"
+        case ops.DoWhileOp():
+            return "do while", formula(graph, payload.condition)
+        case ops.ConditionalOp():
+            return "if", formula(graph, payload.condition)
+        case ops.SetCoordinate():
+            names = (name_of(graph, link.dimension) for link in graph.mapper.of_op(op))
+            return "with", f"{next(names, '?')} = {formula(graph, payload.value)}"
+    return type(payload).__name__, ", ".join(attributes(graph, payload))

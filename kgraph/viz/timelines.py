@@ -1,0 +1,224 @@
+"""A timeline of one workgroup: its threads, its asynchronous units and the slots of its buffers."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kgraph.analysis.binding import Sizes, bind_sizes, name_arguments
+from kgraph.errors import ArgumentError
+from kgraph.graph import dims, ops
+from kgraph.graph.kernel import KernelGraph
+from kgraph.graph.parameters import MULTIPROCESSORS
+from kgraph.sim.examples import _steers, example_sizes
+from kgraph.targets import target_of
+from kgraph.viz.charts import Chart, outline
+from kgraph.viz.dot import printable
+from kgraph.viz.labels import name_of
+from kgraph.viz.palette import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, RULE, SKY, VERMILION, YELLOW, tint
+from kgraph.viz.picture import Picture
+from kgraph.viz.schedule import Event, Schedule
+from kgraph.viz.subjects import Subject, lowered, program_of, sizes_of
+
+_COLOURS = {
+    "global memory": tint(ORANGE, 0.75),
+    "shared memory": tint(YELLOW, 0.8),
+    "arithmetic": tint(SKY, 0.75),
+}
+_BEHIND = {"waiting": tint(PURPLE, 0.25), "holding data": tint(RULE, 0.45)}
+_PRODUCTS = (tint(GREEN, 0.7), tint(GREEN, 0.35), tint(BLUE, 0.7), tint(VERMILION, 0.7), GREY)
+_CHARACTERS = 135  # that fit along the axis
+_SHORT, _LONG = 64, 512  # a short size is a count of heads or the like, and is not walked in tiles
+_MOST_LANES = 40
+
+
+class _Bar(NamedTuple):
+    start: float
+    end: float
+    kind: str
+    text: str = ""
+
+
+def timeline(
+    kernel: Subject, /, *, sizes: Sizes | None = None, latency: float = 0.0, trips: int = 12, **arguments: Any
+) -> Picture:
+    """What the first workgroup's threads and units do, and what each slot of each buffer holds, over time.
+
+    The order is the simulator's. The lengths are modelled, from the target's peak rates and a `latency`, in seconds,
+    for each load from a tensor. It ends once a loop has loaded for so many `trips`. `sizes` are by default small.
+    Tensors are zero, and scalars one, unless they are among the `arguments`; lengths and indices must be.
+    """
+    if not isinstance(latency, int | float) or not 0 <= latency < 1:
+        raise ArgumentError(f"latency is a number of seconds, such as 600e-9; not {latency!r}")
+    if not isinstance(trips, int) or trips < 1:
+        raise ArgumentError(f"trips must be a positive int, not {trips!r}")
+    graph = lowered(kernel)
+    schedule, values = _simulated(kernel, graph, name_arguments(graph.kernel, (), arguments), sizes, latency, trips)
+    events = list(schedule.events.values())
+    if not any(event.unit for event in events):
+        raise ArgumentError("the first workgroup does no work at these sizes")
+    groups = [_thread_lanes(graph, events), _unit_lanes(graph, events), _slot_lanes(schedule)]
+    lanes = [(number, *lane) for number, group in enumerate(groups) for lane in group.items()]
+    at = ", ".join(f"{name}={size}" for name, size in values.items() if size > 1 and name != MULTIPROCESSORS)
+    notes = [
+        f"The {'start of the ' * (schedule.horizon < math.inf)}first workgroup{f', at {at}' * bool(at)}. "
+        "The order is simulated. Lengths are modelled, not measured: peak rates of one multiprocessor of "
+        f"{target_of(graph).name}, with {f'{latency * 1e9:g} ns of' if latency else 'no'} latency for loads. "
+        "Numbers count a buffer's fillings."
+        + f" Only the first {_MOST_LANES} rows are shown."
+        * (len(lanes) > _MOST_LANES)
+    ]
+    lanes = lanes[:_MOST_LANES]
+    used = dict.fromkeys(bar.kind for _, _, bars in lanes for bar in bars)
+    products = dict(zip((kind for kind in used if kind not in _COLOURS | _BEHIND), itertools.cycle(_PRODUCTS)))
+    legend = {kind: colour for kind, colour in (products | _COLOURS | _BEHIND).items() if kind in used}
+    title = f"timeline of {printable(graph.kernel.name, 60)}"
+
+    def plot(figure: Any) -> None:
+        _plot(figure.subplots(), lanes, legend, min(schedule.horizon, max(event.end for event in events)))
+
+    return Chart(title, notes, 0.9 + 0.27 * len(lanes), plot, legend)
+
+
+def _simulated(
+    kernel: Subject, graph: KernelGraph, given: dict[str, Any], sizes: Sizes | None, latency: float, trips: int
+) -> tuple[Schedule, dict[str, Any]]:
+    parameters = graph.kernel.parameters
+    for name in (p.name for p in parameters if p.is_tensor and p.is_read and p.dtype.kind == "int"):
+        if name not in given and _steers(graph, name):
+            raise ArgumentError(f"{name} holds lengths or indices, so a timeline needs its array: {name}=...")
+    shapes = {p.name: np.shape(given[p.name]) for p in parameters if p.is_tensor and p.name in given}
+    values = _small_sizes(kernel, graph)
+    values |= bind_sizes(graph.kernel, shapes, sizes_of(graph, set(values), sizes))
+    arguments = {p.name: values.get(p.name, 1) for p in parameters if not p.is_tensor} | given
+    return Schedule(
+        graph, arguments | {name: np.asarray(given[name]) for name in shapes}, values, latency, trips
+    ), values
+
+
+def _small_sizes(kernel: Subject, graph: KernelGraph) -> dict[str, int]:
+    """Long sizes are made equal, so that a causal mask leaves the first workgroup all its trips."""
+    sizes = example_sizes([program_of(kernel), graph])
+    planned, longest = sizes_of(kernel, set(sizes), None), max(_LONG, 2 * max(sizes.values()))
+    for name, size in sizes.items():
+        if size >= _SHORT or planned.get(name, 0) > _SHORT:
+            sizes[name] = min(planned.get(name, longest if size > _SHORT else size), longest)
+    return sizes | {MULTIPROCESSORS: target_of(graph).multiprocessors}
+
+
+def _bar(graph: KernelGraph, event: Event) -> _Bar:
+    payload, tensor = graph.control[event.op], graph.mapper.get(event.op, dims.User)
+    if isinstance(payload, ops.Multiply | ops.TensorContraction):
+        kind = f"product into {printable(name_of(graph, graph.mapper.get(event.op, 'dest')), 12)}"
+    else:
+        kind = "arithmetic" if event.unit == "vector" else "global memory" if tensor else "shared memory"
+    return _Bar(event.start, event.end, kind, name_of(graph, tensor) if tensor else "")
+
+
+def _merged(bars: Iterable[_Bar]) -> list[_Bar]:
+    """Bars of one kind that overlap become one, and so do those that touch and have one name."""
+    merged: list[_Bar] = []
+    for bar in sorted(bar for bar in bars if bar.end > bar.start):
+        last = merged[-1] if merged and merged[-1].kind == bar.kind != "waiting" else None
+        if last and (bar.start < last.end or (bar.start == last.end and bar.text == last.text)):
+            names = dict.fromkeys([*last.text.split(", "), bar.text])
+            merged[-1] = last._replace(end=max(bar.end, last.end), text=", ".join(names))
+        else:
+            merged.append(bar)
+    return merged
+
+
+def _group_name(graph: KernelGraph, threads: range) -> str:
+    roles = [graph.control[op] for op in graph.control.find(ops.Role)]
+    names = [role.name for role in roles if role.first_thread <= threads.start < role.first_thread + role.threads]
+    first, last = (thread // graph.kernel.wave_size for thread in (threads[0], threads[-1]))
+    return ", ".join([*names[:1], f"waves {first}-{last}" if last > first else f"wave {first}"])
+
+
+def _thread_lanes(graph: KernelGraph, events: list[Event]) -> dict[str, list[_Bar]]:
+    """A wait is named after its barrier or queue. One with no name is for a unit that is busy, or for other threads."""
+    lanes: defaultdict[range, list[_Bar]] = defaultdict(list)
+    for event in events:
+        barrier = graph.mapper.get(event.op, dims.MBarrier)
+        cause = name_of(graph, barrier) if barrier else getattr(graph.control[event.op], "queue", "")
+        waited = event.issued if event.is_asynchronous else event.start
+        lanes[event.threads].append(_Bar(event.reached, waited, "waiting", cause))
+        lanes[event.threads] += [_bar(graph, event)] if event.unit and not event.is_asynchronous else []
+    return {_group_name(graph, threads): _merged(lanes[threads]) for threads in sorted(lanes, key=lambda r: -r.start)}
+
+
+def _unit_lanes(graph: KernelGraph, events: list[Event]) -> dict[str, list[_Bar]]:
+    lanes: defaultdict[str, list[_Bar]] = defaultdict(list)
+    for event in sorted(events, key=lambda event: (event.unit == "matrix", -event.threads.start)):
+        if event.unit and event.is_asynchronous:
+            waves = _group_name(graph, event.threads).rpartition(", ")[2]
+            lanes[f"products of {waves}" if event.unit == "matrix" else "copies in flight"].append(_bar(graph, event))
+    return {name: _merged(bars) for name, bars in lanes.items()}
+
+
+def _slot_lanes(schedule: Schedule) -> dict[str, list[_Bar]]:
+    """Buffers that turn by the same variable are one ring, and share their lanes."""
+    graph = schedule.graph
+    uses: defaultdict[int, defaultdict[int, list[Event]]] = defaultdict(lambda: defaultdict(list))
+    for event in schedule.events.values():
+        for buffer, offset in event.slots.items():
+            uses[buffer][offset].append(event)
+    rings: defaultdict[Any, list[int]] = defaultdict(list)
+    for buffer in sorted(uses):
+        rings[(*schedule.origin(buffer).refs, len(uses[buffer])) if len(uses[buffer]) > 1 else buffer].append(buffer)
+    lanes: dict[str, list[_Bar]] = {}
+    for buffers in rings.values():
+        slots = zip(*([uses[buffer][offset] for offset in sorted(uses[buffer])] for buffer in buffers), strict=True)
+        fillings = [list(_fillings(graph, itertools.chain(*slot))) for slot in slots]
+        order = sorted(filling[0].start for slot in fillings for filling in slot)
+        name = printable(", ".join(name_of(graph, buffer) for buffer in buffers), 30)
+        name += f" #{buffers[0]}" * any(other.startswith(name) for other in lanes)
+        for number, slot in enumerate(fillings):
+            bars = [bar for each in slot for bar in _slot_bars(schedule, each, order.index(each[0].start))]
+            lanes[name + f" [{number}]" * (len(fillings) > 1)] = bars
+    return lanes
+
+
+def _fillings(graph: KernelGraph, events: Iterable[Event]) -> Iterator[list[Event]]:
+    """The uses of one slot, cut wherever a write follows a read."""
+    filling: list[Event] = []
+    read: set[int] = set()
+    for event in sorted(set(events), key=lambda event: (event.start, event.op)):
+        is_write = dims.LDS in graph.control[event.op].writes
+        if is_write and read.intersection(event.slots):
+            yield filling
+            filling, read = [], set()
+        filling.append(event)
+        read.update(() if is_write else event.slots.keys())
+    yield filling
+
+
+def _slot_bars(schedule: Schedule, filling: list[Event], number: int) -> list[_Bar]:
+    graph, last_use = schedule.graph, max(event.end for event in filling)
+    is_unread = schedule.horizon < math.inf and dims.LDS in graph.control[filling[-1].op].writes
+    whole = _Bar(filling[0].start, schedule.horizon if is_unread else last_use, "holding data")
+    first, *others = _merged(_bar(graph, event)._replace(text="") for event in filling) or [whole]
+    last = [others.pop()._replace(text=str(number))] if others else []
+    return [whole, first._replace(text=str(number)), *others, *last]
+
+
+def _plot(axes: Any, lanes: list[tuple[int, str, list[_Bar]]], colours: dict[str, str], seconds: float) -> None:
+    places, end = [number + group * 0.5 for number, (group, _, _) in enumerate(lanes)], seconds * 1e6
+    boxes = defaultdict(list)
+    for place, (_, _, bars) in zip(places, lanes, strict=True):
+        for bar in (bar for bar in bars if bar.start < seconds):
+            left, width = bar.start * 1e6, (min(bar.end, seconds) - bar.start) * 1e6
+            boxes[bar.kind].append((left, place - 0.4, width - min(width / 5, end / 700), 0.8))  # a hairline apart
+            if bar.text and width / end * _CHARACTERS >= len(bar.text) + 0.3:
+                axes.text(left + width / 2, place, printable(bar.text), ha="center", va="center_baseline", size=7.5)
+    for kind, colour in reversed(colours.items()):
+        outline(axes, boxes[kind], facecolor=colour, linewidth=0, snap=False)
+    axes.set_yticks(places, [printable(name, 44) for _, name, _ in lanes], color=INK)
+    axes.set(xlim=(0, end), ylim=(places[-1] + 0.7, -0.7), xlabel="modelled time, microseconds")
+    axes.tick_params(axis="y", length=0)
+    axes.spines[["top", "right", "left"]].set_visible(False)
