@@ -24,7 +24,7 @@ def draw(
     file: File,
     output: Annotated[Path, Option("--output", "-o", help="A .svg, .png, .pdf or .dot file.")],
     kind: Annotated[str, Option(help=f"One of {', '.join(_KINDS)}: the functions of kg.viz.")] = "graph",
-    stage: Annotated[int | None, Option(help="This stage of a plan, and not its largest.")] = None,
+    stage: Annotated[int | None, Option(help="This stage of a plan, and not its main one.")] = None,
     after: Annotated[
         str | None, Option(metavar="PASS", help="The graph after this pass; 'build' is the first.")
     ] = None,

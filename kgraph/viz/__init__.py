@@ -1,6 +1,6 @@
 """Pictures of kernels and plans. Each function gives a `Picture`, which shows itself in Jupyter and can be saved.
 
-Where a function takes a `kernel`, that is a graph, a stage, or a plan, which stands for its largest stage.
+Where a function takes a `kernel`, that is a graph, a stage, or a plan, which stands for its main stage.
 """
 
 from kgraph.viz.bank_maps import banks

@@ -65,10 +65,10 @@ def banks(kernel: Subject, after: Subject | None = None, *, buffer: Handle | Non
     `after` is the same kernel with another arrangement, such as a swizzle, to show below. `buffer` is a name or a tag.
     """
     first = _worst(lowered(kernel), buffer)
-    name = first.graph.coordinates[first.buffer].name
-    shown = (
-        {"": first} if after is None else {"before: ": first, "after: ": _worst(lowered(after), name or first.buffer)}
-    )
+    shown = {"": first}
+    if after is not None:
+        same = first.graph.coordinates[first.buffer].name or first.buffer
+        shown = {"before: ": first, "after: ": _worst(lowered(after), same, first.op)}
     count = target_of(first.graph).banks
     heights = [min(3.3, max(1.9, 0.11 * request.passes)) for request in shown.values()]
 
@@ -92,13 +92,13 @@ def banks(kernel: Subject, after: Subject | None = None, *, buffer: Handle | Non
     )
 
 
-def _worst(graph: KernelGraph, buffer: Handle | None) -> _Request:
+def _worst(graph: KernelGraph, buffer: Handle | None, preferred: int | None = None) -> _Request:
     names = {tag: graph.coordinates[tag].name for tag in graph.coordinates.find(dims.LDS)}
     wanted = names if buffer is None else chosen(buffer, names, "buffer")
     requests = [request for request in _requests(graph) if request.buffer in wanted and request.passes]
     if not requests:
         raise ArgumentError(f"no thread or matrix unit of {graph.kernel.name} uses shared memory")
-    return max(requests, key=lambda request: (request.passes / request.ideal, -request.op))
+    return max(requests, key=lambda request: (request.passes / request.ideal, request.op == preferred))
 
 
 def _requests(graph: KernelGraph) -> Iterator[_Request]:

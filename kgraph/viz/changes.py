@@ -98,6 +98,7 @@ def diff_diagram(before: KernelGraph, after: KernelGraph, title: str, part: str 
         in_body = changes.orderings or changes.operations.keys() - set(after.control.roots())
         part = "coordinates" if changes.coordinates and not in_body else "control"
     check_part(part)
+    focus = {*changes.operations, *_places(before, after), *_places(after, before)}
     remarks = {op: _how(before, after, op) for op, mark in changes.operations.items() if mark == "changed"}
 
     def fill(sheet: Sheet) -> None:
@@ -109,12 +110,20 @@ def diff_diagram(before: KernelGraph, after: KernelGraph, title: str, part: str 
                 near = _near(graph.control, changes.orderings)
                 sheet.elements(graph, graph.control, panel, near, side, changes.orderings)
             elif part != "coordinates":
-                sheet.control(graph, panel, focus=True, prefix=side, marks=changes.operations, remarks=remarks)
+                sheet.control(graph, panel, focus=focus, prefix=side, marks=changes.operations, remarks=remarks)
             if part != "control":
                 near = _near(graph.coordinates, changes.coordinates, (after if graph is before else before).coordinates)
                 sheet.elements(graph, graph.coordinates, panel, near, side, changes.coordinates)
 
     return diagram(title, part, fill)
+
+
+def _places(graph: KernelGraph, other: KernelGraph) -> Iterator[int]:
+    """The operations of both that are next to one that only `graph` has: they show its place in the other."""
+    for edge in graph.control.edges():
+        source, target = *graph.control.inputs(edge), *graph.control.outputs(edge)
+        if (source in other.control) != (target in other.control):
+            yield source if source in other.control else target
 
 
 def _how(before: KernelGraph, after: KernelGraph, op: int) -> str:

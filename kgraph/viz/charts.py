@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 import textwrap
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -12,7 +13,7 @@ from kgraph.errors import require
 from kgraph.viz.dot import printable
 from kgraph.viz.palette import FAINT, INK, PAPER, RULE
 from kgraph.viz.picture import Picture
-from kgraph.viz.render import VIZ_EXTRA
+from kgraph.viz.render import SVG_FONTS, VIZ_EXTRA
 
 _LINE, _MARGIN = 0.19, 0.12  # inches
 _CHARACTERS_PER_INCH, _KEYS_IN_A_ROW = 16, 7
@@ -53,7 +54,7 @@ class Chart(Picture):
             if form == "svg":  # its text is set by the viewer, which has more fonts
                 warnings.filterwarnings("ignore", "Glyph .* missing")
             self._figure().savefig(stream := io.BytesIO(), format=form, dpi=144, metadata=_UNDATED[form])
-        return stream.getvalue()
+        return _compact(stream.getvalue().decode()).encode() if form == "svg" else stream.getvalue()
 
     def _figure(self) -> Any:
         caption = _MARGIN + _LINE * (1.6 + len(self._notes) + 1.2 * -(-len(self._legend) // _KEYS_IN_A_ROW))
@@ -79,6 +80,18 @@ class Chart(Picture):
             )
         self._plot(figure)
         return figure
+
+
+def _compact(svg: str) -> str:
+    """Half the size: one font for all, no groups that only name a text, and no digits that cannot be seen."""
+
+    def shortened(tag: re.Match[str]) -> str:
+        text = re.sub(r'; font-family: [^;"]*| transform="rotate\(-0 [^"]*"', "", tag[0])
+        return text if "<image" in text else re.sub(r"(?<=\.\d\d)\d+|(?<= )\s+", "", text)
+
+    svg = re.sub(r'<g id="text_\d+">\s*(<text.*?</text>)\s*</g>', r"\1", svg[svg.index("<svg") :])
+    svg = re.sub(r"<metadata>.*?</metadata>|(?<=>)\n\s*(?=<)", "", svg, flags=re.DOTALL)
+    return re.sub(r"<[^>]*>", shortened, svg).replace("<svg ", f'<svg font-family="{SVG_FONTS}" ', 1)
 
 
 def paint(axes: Any, numbers: Any, colours: Iterable[str], **settings: Any) -> None:

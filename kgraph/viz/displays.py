@@ -67,7 +67,7 @@ def analysis_html(analysis: Analysis, link: Callable[[int], Any] = str) -> Html:
     facts = [
         (f"{analysis.name} on {analysis.target}", f"{footprint}, about {analysis.registers} registers"),
         ("occupancy", f"{resident}; limited by {held.limited_by}"),
-        ("roofline", f"at least {roofline.seconds * 1e6:.3g} µs; limited by {roofline.limited_by}")
+        ("roofline", f"at least {roofline.seconds * 1e6:,.1f} µs; limited by {roofline.limited_by}")
         if roofline
         else ("no totals", f"{', '.join(analysis.unbound)} have no values; accesses take each to be 1024"),
     ]

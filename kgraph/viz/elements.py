@@ -69,7 +69,7 @@ class ElementDrawing:
         else:
             word = next(word for word, (kinds, _) in _KINDS.items() if isinstance(payload, kinds))
             colour, heading, size = _KINDS[word][1], payload.name or self._axis(tag), size_of(graph, tag)
-            if payload.stride is not None and isinstance(payload, dims.SubDimension):
+            if payload.stride is not None and (payload.stride != 1 or isinstance(payload, dims.SubDimension)):
                 size += f", stride {formula(graph, payload.stride)}"
         sign, colour = self._marked(tag) or ("", tint(GREY) if self._marks else colour)
         self.legend |= {} if self._marks else {word: tint(colour, 0.45)}

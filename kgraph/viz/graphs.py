@@ -20,7 +20,7 @@ from kgraph.passes.base import Handle
 from kgraph.sim.findings import Finding, FindingKind
 from kgraph.viz.dot import quoted
 from kgraph.viz.labels import formula, label_of, name_of
-from kgraph.viz.palette import BLUE, VERMILION, tint
+from kgraph.viz.palette import BLUE, VERMILION
 from kgraph.viz.picture import Diagram, Picture
 from kgraph.viz.sheet import Sheet, check_part, diagram
 from kgraph.viz.subjects import Subject, chosen, graph_of
@@ -113,7 +113,7 @@ def _add_both(sheet: Sheet, graph: KernelGraph, collapsed: set[int]) -> None:
     drawn = [(tail, head, link) for (tail, head), link in links.items() if tail and head]
     for tail, head, link in drawn[:_MOST_LINKS]:
         role = quoted([role_name(link.role, link.axis)])
-        style: dict[str, Any] = {"color": tint(BLUE, 0.7), "style": "dotted", "arrowhead": "none", "weight": "0"}
+        style: dict[str, Any] = {"color": BLUE, "style": "dotted", "arrowhead": "none", "weight": "0"}
         style |= {"ltail": tail.cluster} if tail.cluster else {}
         sheet.picture.add_edge(pydot.Edge(tail.node, head, tooltip=role, **style))
     sheet.notes += ["Dotted lines are the mapper's links."] * bool(drawn)
@@ -202,7 +202,7 @@ def finding(found: Finding) -> Picture:
     def fill(sheet: Sheet) -> None:
         sheet.notes.append(found.message)
         marks, lines = dict.fromkeys(found.ops, "at fault"), {op: "; ".join(texts) for op, texts in remarks.items()}
-        drawing = sheet.control(graph, sheet.picture, focus=True, marks=marks, remarks=lines)
+        drawing = sheet.control(graph, sheet.picture, focus=found.ops, marks=marks, remarks=lines)
         if is_pair and (ends := drawing.facing(*found.ops)):
             sheet.picture.add_edge(pydot.Edge(*ends, color=VERMILION, penwidth="2", dir="both", constraint="false"))
 

@@ -10,6 +10,7 @@ import sys
 from kgraph.errors import LimitError, ToolError, require
 
 VIZ_EXTRA = "'kgraph-toolkit[viz]'"
+SVG_FONTS = "Arial,Helvetica,sans-serif"
 MAX_SECONDS = 10.0
 _MOST_INCHES = 60  # of a PNG, which Graphviz would otherwise allocate at any size
 _TEXT_SCALE = 0.95  # Graphviz rounds the widths of letters, and a browser does not
@@ -47,4 +48,4 @@ def _compact(svg: str) -> str:
     svg = re.sub(r"<(text|polygon) [^>]*>", lambda tag: re.sub(repeated, "", tag[0]), svg)
     svg = re.sub(r'<text [^>]*> </text>| (class="(node|edge|cluster)"|id="(a_)?(node|edge|clust)[\d_]+")', "", svg)
     svg = re.sub(r'font-size="([\d.]+)"', lambda size: f'font-size="{float(size[1]) * _TEXT_SCALE:.3g}"', svg)
-    return svg.replace("<svg ", '<svg font-family="Arial,Helvetica,sans-serif" ', 1).replace(">\n<", "><")
+    return svg.replace("<svg ", f'<svg font-family="{SVG_FONTS}" ', 1).replace(">\n<", "><")

@@ -118,8 +118,8 @@ def _steps(stage: Stage) -> Iterator[tuple[str, str, KernelGraph]]:
     purposes = {step.name: (inspect.getdoc(step.run) or "").partition("\n\n")[0] for step in stage.pipeline}
     for name, graph in zip(history.names, history, strict=True):
         yield name, purposes.get(name, "The graph as it was given."), graph
-    if stage.graph is not history[-1] and any(Changes.between(history[-1], stage.graph)):
-        yield "as saved", "The graph that runs differs from the one that its passes give.", stage.graph
+    if stage._is_edited or any(Changes.between(history[-1], stage.graph)):
+        yield "as edited", "The graph that runs, which is not simply what its passes gave.", stage.graph
 
 
 def _workbench(stage: Stage) -> Html:

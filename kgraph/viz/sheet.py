@@ -51,12 +51,12 @@ class Sheet:
         graph: KernelGraph,
         parent: pydot.Graph,
         collapsed: Collection[int] = (),
-        focus: bool = False,
+        focus: Collection[int] = (),
         prefix: str = "",
         marks: Mapping[int, str] | None = None,
         remarks: Mapping[int, str] | None = None,
     ) -> ControlDrawing:
-        """With `focus`, only what is near a mark is shown in full."""
+        """With a `focus`, only what is near those operations is shown in full."""
         drawing = ControlDrawing(graph, self.picture, prefix, marks, remarks)
         try:
             outline = Outline(graph, _OPERATIONS // self._shrinkage, collapsed)
@@ -68,7 +68,7 @@ class Sheet:
             self.notes.append(
                 f"Too large to lay out: some of its {len(graph.control.nodes()):,} operations are collapsed."
             )
-        drawing.draw(parent, focused(outline.top, marks) if focus and marks else outline.top)
+        drawing.draw(parent, focused(outline.top, focus) if focus else outline.top)
         self._drawings.append(drawing)
         return drawing
 

@@ -19,9 +19,14 @@ Subject = KernelGraph | Stage | Plan
 
 
 def _stage(subject: Any) -> Stage:
-    """A plan stands for its largest kernel."""
+    """A plan stands for its main kernel: the one with the most products, or else the most operations."""
+
+    def weight(stage: Stage) -> tuple[int, int]:
+        control = stage._built_program().control
+        return len(control.find((ops.TensorContraction, ops.Multiply))), len(control)
+
     if isinstance(subject, Plan) and subject.stages:
-        return max(subject.stages, key=lambda stage: len(stage._built_program().control))
+        return max(subject.stages, key=weight)
     if not isinstance(subject, Stage):
         raise ArgumentError(f"expected a KernelGraph, a stage, or a plan that has a stage; not {subject!r}")
     return subject

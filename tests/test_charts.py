@@ -1,0 +1,199 @@
+"""Charts, compared with the hardware's manual, dense masks and counts made here."""
+
+import itertools
+import re
+import sys
+
+import numpy as np
+import programs
+import pytest
+from drawings import ODD_NAMES, visible, words
+
+import kgraph as kg
+from kgraph import lang, passes, viz
+from kgraph.graph import ops
+from kgraph.targets import get_target
+from kgraph.viz.masks import _Product
+from kgraph.viz.schedule import Schedule
+
+pytest.importorskip("matplotlib", reason="needs the viz extra")
+H100 = get_target("sm_90")
+SIZES = {"M": 128, "N": 128, "K": 6 * 64}
+
+
+@pytest.fixture(scope="module")
+def gemm():
+    return kg.plan(programs.gemm(), num_stages=3)
+
+
+def test_a_layout_is_the_manuals(gemm):
+    """Register r of an accumulator: row lane / 4 + 8 * (r / 2 % 2), column 8 * (r / 4) + 2 * (lane % 4) + r % 2."""
+    waves, corner = viz.layout(gemm, "total")._figure().axes
+    assert len(corner.texts) == 16 * 8
+    for text in corner.texts:
+        lane, first, last = map(int, re.findall(r"\d+", text.get_text()))
+        row, column = lane // 4 + 8 * (first // 2 % 2), 8 * (first // 4) + 2 * (lane % 4)
+        assert text.get_position() == (column + 1, row + 0.5) and last == first + 1
+    assert [(int(text.get_text()), text.get_position()[1] // 16) for text in waves.texts] == [(n, n) for n in range(8)]
+
+
+def test_bank_maps_agree_with_the_analysis():
+    swizzled = passes.default_pipeline()
+    plain = swizzled.without("swizzle_shared")
+    graphs = [pipeline.run(programs.transpose("f32"))[-1] for pipeline in (plain, swizzled)]
+    stacks, depths = viz.banks(*graphs)._figure().axes[1::2], []
+    for graph, stack in zip(graphs, stacks, strict=True):
+        shared = [access for access in kg.analyze(graph).accesses if access.level == "shared"]
+        worst = min(shared, key=lambda access: access.efficiency)
+        depths.append(max(text.get_position()[1] for text in stack.texts) + 0.5)
+        assert depths[-1] == worst.transactions / worst.requests == int(stack.get_title().split()[0])
+        assert sorted(int(text.get_text()) for text in stack.texts) == list(range(H100.wave_size))
+    assert depths[1] < depths[0]
+
+
+def test_a_matrix_unit_reads_a_swizzled_buffer_in_one_pass(gemm):
+    assert "1 pass; no conflict" in words(viz.banks(gemm, buffer="b_shared"))
+
+
+def scheduled(pipeline, latency=0.0, trips=12):
+    graph = pipeline.run(programs.gemm())[-1]
+    schedule = Schedule(graph, {}, SIZES, latency, trips)
+
+    def runs(kind):
+        return [event for event in schedule.events.values() if isinstance(graph.control[event.op], kind)]
+
+    return schedule, runs
+
+
+@pytest.mark.parametrize("left_out", [(), ("specialize_warps",), ("select_bulk_copies",)], ids=str)
+def test_a_timeline_never_shows_a_slot_written_while_it_is_read(left_out):
+    schedule, runs = scheduled(passes.default_pipeline().without(*left_out), latency=5e-7)
+    writes, reads = runs((ops.LoadTileDirect2LDS, ops.StoreLDSTile)), runs((ops.Multiply, ops.StoreTileFromLDS))
+    pairs = [(w, r) for w, r in itertools.product(writes, reads) if w.slots.items() & r.slots.items()]
+    assert pairs and all(write.end <= read.start or read.end <= write.start for write, read in pairs)
+    assert all(any(write.end <= read.start for write, other in pairs if other is read) for read in reads)
+    assert schedule.horizon == np.inf
+
+
+def test_a_timeline_shows_what_a_ring_hides():
+    latency, product = 5e-7, 2 * 128 * 128 * SIZES["K"] / (H100.rates.matrix_flops / H100.multiprocessors)
+    for stages, waits in ((1, 6), (4, 1)):
+        _, runs = scheduled(passes.default_pipeline().with_options("pipeline_copies", stages=stages), latency)
+        assert sum(event.end - event.start for event in runs(ops.Multiply)) == pytest.approx(product)
+        copying = waits * (latency + 2 * 128 * 64 * 2 / (H100.rates.shared_bytes / H100.multiprocessors))
+        assert max(event.end for event in runs(ops.Multiply)) == pytest.approx(product + copying)
+
+
+def test_a_timeline_that_is_cut_short_misses_nothing_before_its_end():
+    pipeline = passes.default_pipeline().with_options("pipeline_copies", stages=2)
+    (cut, some), (_, every) = scheduled(pipeline, trips=3), scheduled(pipeline)
+    starts = [
+        sorted(event.start for event in runs(ops.Multiply) if event.start < cut.horizon) for runs in (some, every)
+    ]
+    assert 0 < len(starts[0]) < len(every(ops.Multiply)) and starts[0] == starts[1]
+
+
+def test_a_timeline_has_a_row_for_each_role_and_slot_and_says_what_its_time_is(gemm):
+    shown = words(viz.timeline(gemm, sizes=SIZES))
+    assert re.findall(r"a_shared, b_shared \[(\d)\]", shown) == ["0", "1", "2"]
+    assert shown.count("consumer, waves") == 2 and "producer, waves" in shown and "modelled, not measured" in shown
+
+
+def attention(**fields):
+    sizes = {"batch": 2, "nhead_q": 2, "nhead_k": 2, "seqlen_q": 400, "seqlen_k": 500, "hdim_q": 64, "hdim_v": 64}
+    return kg.plan(kg.Attention(data_type="bf16", **sizes, **fields), tile=(64, 64))
+
+
+@pytest.mark.parametrize(
+    ("fields", "sees"),
+    [
+        ({"mask_type": "top_left"}, lambda i, j: j <= i),
+        ({"mask_type": "bottom_right", "api_family": "bwd"}, lambda i, j: (j <= i + 100).T),
+        (
+            {"mask_type": "top_left", "window_size_left": 70, "sink_size": 10},
+            lambda i, j: (j <= i) & ((j >= i - 70) | (j < 10)),
+        ),
+    ],
+    ids=["causal", "backward", "window"],
+)
+def test_tiles_match_the_dense_mask(fields, sees):
+    plan, dense = attention(**fields), sees(*np.ogrid[:400, :500])
+    assert np.array_equal(_Product(plan, None).coverage()[0] == 2, dense)
+    blocks = [dense[i : i + 64, j : j + 64] for i in range(0, len(dense), 64) for j in range(0, dense.shape[1], 64)]
+    assert f"{sum(block.any() for block in blocks)} of {len(blocks)} tiles" in words(viz.tiles(plan))
+
+
+def test_tiles_reads_a_users_kernel():
+    assert "10 of 16 tiles" in words(viz.tiles(programs.causal_attention(), {"B": 1, "H": 1, "S": 512}))
+
+
+def test_a_roofline_marks_the_plan_at_its_estimate():
+    plan = kg.plan(kg.Gemm(2048, 2048, 4096), tile=(128, 256, 64), num_stages=4)
+    (axes,) = viz.roofline(plan)._figure().axes
+    (star,) = (line for line in axes.lines if plan.id in line.get_label())
+    flops, seconds = 2 * 2048 * 2048 * 4096, float(re.search(r"estimated at (\S+) us", plan.explain())[1]) * 1e-6
+    moved = kg.analyze(plan.stages[0].graph, {"M": 2048, "N": 2048, "K": 4096}).totals.bytes["l2"]
+    assert star.get_xydata()[0] == pytest.approx((flops / moved, flops / seconds / 1e12), rel=0.01)
+
+
+@pytest.mark.filterwarnings("error")
+def test_names_stay_text():
+    graph = kg.plan(programs.transpose()).stages[0].graph
+    graph.update_kernel(name="".join(ODD_NAMES[1:]))
+    assert f"timeline of {visible(graph.kernel.name)}" in words(viz.timeline(graph))
+
+
+def test_charts_are_saved_in_every_format_but_dot(tmp_path):
+    picture = viz.tiles(programs.gemm(), SIZES)
+    for suffix, start in {"svg": b"<svg", "png": b"\x89PNG", "pdf": b"%PDF"}.items():
+        picture.save(tmp_path / f"tiles.{suffix}")
+        assert (tmp_path / f"tiles.{suffix}").read_bytes().startswith(start)
+    with pytest.raises(kg.KGraphError, match="has no DOT"):
+        picture.save(tmp_path / "tiles.dot")
+
+
+def test_a_missing_matplotlib_is_named(gemm, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    with pytest.raises(kg.KGraphError, match=r"pip install 'kgraph-toolkit\[viz\]'"):
+        viz.layout(gemm)
+
+
+@lang.kernel(a=lang.In("M 64", "f16"), lengths=lang.In("1", "i32"), d=lang.Out("64 64"))
+def steered(a, lengths, d):
+    total = lang.zeros(64, 64)
+    for k in lang.loop(lengths[0], tile=64):
+        total += a[k, :] @ a[k, :]
+    d[:, :] = total
+
+
+def test_a_timeline_follows_the_lengths_that_it_is_given():
+    graph = kg.plan(steered).stages[0].graph
+    with pytest.raises(kg.KGraphError, match="lengths holds lengths or indices"):
+        viz.timeline(graph)
+    short, long = (
+        viz.timeline(graph, lengths=np.array([n], np.int32))._figure().axes[0].get_xlim()[1] for n in (64, 512)
+    )
+    assert long > 2 * short
+
+
+@pytest.mark.parametrize(
+    ("draw", "message"),
+    [
+        (lambda plan: viz.layout(plan, "absent"), "no register tile 'absent'; it has .*total"),
+        (lambda plan: viz.layout(programs.row_sums_by_hand()), "keeps no tile"),
+        (lambda plan: viz.banks(plan, buffer="absent"), "no buffer 'absent'"),
+        (lambda plan: viz.banks(programs.row_sums_by_hand()), "uses shared memory"),
+        (lambda plan: viz.timeline(plan, latency=600), "seconds"),
+        (lambda plan: viz.timeline(plan, sizes={"Q": 1}), "no size Q"),
+        (lambda plan: viz.timeline(plan, sizes={"K": -1}), "at least 0"),
+        (lambda plan: viz.tiles(plan), "needs a value for K, M, N"),
+        (lambda plan: viz.tiles(plan, dict.fromkeys("MNK", 2**20)), "give smaller sizes"),
+        (lambda plan: viz.tiles(programs.softmax()), "has no product"),
+        (lambda plan: viz.tiles(steered, {"M": 64}), "depend on what it loads"),
+        (lambda plan: viz.roofline(plan), "takes a Gemm or a Conv"),
+        (lambda plan: viz.roofline(kg.Gemm(0, 8, 8)), "empty"),
+    ],
+)
+def test_mistakes_are_named(gemm, draw, message):
+    with pytest.raises(kg.KGraphError, match=message):
+        draw(gemm)
