@@ -12,6 +12,7 @@ import sympy
 
 from kgraph.analysis.binding import Sizes, checked_scalar, match_arguments
 from kgraph.analysis.shared import shared_memory
+from kgraph.files import write_atomically
 from kgraph.graph import dims, ops
 from kgraph.graph.indexing import symbols_of
 from kgraph.graph.kernel import KernelGraph
@@ -102,6 +103,22 @@ class Plan:
         from kgraph.viz.report import write_report
 
         write_report(self, path, sizes)
+
+    def export(
+        self,
+        path: str | PathLike[str],
+        *,
+        main: bool = False,
+        sizes: Sizes | None = None,
+        inputs: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Write one CUDA or HIP file with the kernels and a C++ launcher; with `main`, also a check and a timing.
+
+        `sizes` and `inputs` give main its values for symbols, and for scalars and tables.
+        """
+        from kgraph.export import export_source
+
+        write_atomically(path, export_source(self, path, main, sizes or {}, inputs or {}))
 
     def __call__(self, /, *args: Any, sizes: Sizes | None = None, workspace: Any = None, **keywords: Any) -> Any:
         return self._run(args, keywords, sizes, workspace)
