@@ -13,6 +13,7 @@ import kgraph as kg
 from kgraph import lang, passes, viz
 from kgraph.graph import ops
 from kgraph.targets import get_target
+from kgraph.viz.bank_maps import _requests
 from kgraph.viz.masks import _Product
 from kgraph.viz.schedule import Schedule
 
@@ -51,6 +52,18 @@ def test_bank_maps_agree_with_the_analysis():
     assert depths[1] < depths[0]
 
 
+@pytest.mark.parametrize("target", ["sm_80", "gfx942", "gfx950"])
+def test_bank_maps_follow_each_targets_banks(target):
+    graph = passes.default_pipeline(target).without("swizzle_shared").run(programs.gemm((64, 64, 64)))[-1]
+    efficiencies = {access.op: access.efficiency for access in kg.analyze(graph).accesses if access.level == "shared"}
+    requests = list(_requests(graph))
+    assert {request.op: request.ideal / request.passes for request in requests} == efficiencies
+    for request in requests:
+        cells = request.stacked()
+        assert sorted(itertools.chain(*cells.values())) == list(range(get_target(target).wave_size))
+        assert max(row for row, _ in cells) + 1 == request.passes
+
+
 def test_a_matrix_unit_reads_a_swizzled_buffer_in_one_pass(gemm):
     assert "1 pass; no conflict" in words(viz.banks(gemm, buffer="b_shared"))
 
@@ -65,10 +78,13 @@ def scheduled(pipeline, latency=0.0, trips=12):
     return schedule, runs
 
 
-@pytest.mark.parametrize("left_out", [(), ("specialize_warps",), ("select_bulk_copies",)], ids=str)
-def test_a_timeline_never_shows_a_slot_written_while_it_is_read(left_out):
-    schedule, runs = scheduled(passes.default_pipeline().without(*left_out), latency=5e-7)
-    writes, reads = runs((ops.LoadTileDirect2LDS, ops.StoreLDSTile)), runs((ops.Multiply, ops.StoreTileFromLDS))
+@pytest.mark.parametrize(
+    ("target", "left_out"), [("sm_90", ()), ("sm_90", ("specialize_warps",)), ("sm_80", ()), ("gfx942", ())], ids=str
+)
+def test_a_timeline_never_shows_a_slot_written_while_it_is_read(target, left_out):
+    schedule, runs = scheduled(passes.default_pipeline(target).without(*left_out), latency=5e-7)
+    writes = runs((ops.LoadTileDirect2LDS, ops.LoadTileAsync, ops.StoreLDSTile))
+    reads = runs((ops.Multiply, ops.LoadLDSTile, ops.StoreTileFromLDS))
     pairs = [(w, r) for w, r in itertools.product(writes, reads) if w.slots.items() & r.slots.items()]
     assert pairs and all(write.end <= read.start or read.end <= write.start for write, read in pairs)
     assert all(any(write.end <= read.start for write, other in pairs if other is read) for read in reads)

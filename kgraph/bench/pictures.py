@@ -14,19 +14,21 @@ _HUGE = 100_000  # elements
 
 
 def plans() -> dict[str, kg.Plan]:
-    def attention(**fields: Any) -> kg.Plan:
-        return kg.plan(kg.Attention(**{**_HEADS, "seqlen_q": 2048, "seqlen_k": 2048, **fields}))
+    def attention(target: str | None = None, **fields: Any) -> kg.Plan:
+        return kg.plan(kg.Attention(**{**_HEADS, "seqlen_q": 2048, "seqlen_k": 2048, **fields}), target)
 
     def conv(direction: str) -> kg.Plan:
         return kg.plan(kg.Conv(n=8, c=64, k=128, size=56, filter=3, stride=2, padding=1, direction=direction))
 
     return {
         "GEMM": kg.plan(kg.Gemm(4096, 4096, 4096)),
+        **{f"GEMM, {target}": kg.plan(kg.Gemm(4096, 4096, 4096), target) for target in ("sm_80", "gfx942")},
         "GEMM, f32": kg.plan(kg.Gemm(1024, 1024, 1024, "f32")),
         "GEMM, packed and split": kg.plan(kg.Gemm(255, 255, 8191, "f8", "rrr", out_dtype="f16"), split_k=4),
         "GEMM, Stream-K": kg.plan(kg.Gemm(2176, 2048, 8192), id="gemm_128x256x64_s4_stream+1"),
         **{f"convolution, {way}": conv(way) for way in ("forward", "backward_data", "backward_weights")},
         "attention": attention(mask_type="top_left"),
+        "attention, gfx942": attention("gfx942", mask_type="top_left"),
         "attention, split": attention(api_family="fwd_splitkv", seqlen_q=1, num_splits=4),
         "attention, paged": attention(api_family="fwd_pagedkv", page_size=16),
         "attention, append": attention(api_family="fwd_appendkv", seqlen_q=16),

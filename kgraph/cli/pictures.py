@@ -89,15 +89,12 @@ def report(
     output: Annotated[Path | None, Option("--output", "-o", help="By default, the file's name with .html.")] = None,
     pipeline: PipelineFile = None,
     stage: StageNumber = None,
+    target: Annotated[str | None, Option(help="The hardware to lower a tile-level graph for.")] = None,
     size: SizeOptions = None,
 ) -> None:
     """Write one HTML page that works offline: why this kernel, each pass, the analyses and the source."""
-    from kgraph import Plan
     from kgraph.cli.saved import Saved, read_sizes
-    from kgraph.io import load
-    from kgraph.viz.report import write_report
 
-    saved, loaded, output = Saved(file, pipeline, stage), load(file), output or file.with_suffix(".html")
-    plan = loaded if isinstance(loaded, Plan) else Plan._of(saved.stages[0])
-    write_report(plan, output, read_sizes(size or (), saved.symbols()), saved.stages)
+    saved, output = Saved(file, pipeline, stage, target), output or file.with_suffix(".html")
+    saved.plan.report(output, read_sizes(size or (), saved.symbols()))
     print(output)

@@ -40,19 +40,22 @@ class _Request:
     width: int  # in bytes
     passes: int
     ideal: int
+    is_load: bool = False  # of the plain kind, whose lanes may be paired or reordered
 
-    def stacked(self, banks: int) -> dict[tuple[int, int], list[int]]:
+    def stacked(self) -> dict[tuple[int, int], list[int]]:
         """The lanes that are served in each pass, from each first bank. They go in groups, as the analysis has it."""
-        words = max(1, self.width // _WORD)
-        for group in (banks // words, 2 * banks // words):
+        banks, words, lanes = target_of(self.graph).banks, max(1, self.width // _WORD), np.arange(len(self.starts))
+        if self.is_load and self.width == CHUNK and banks.wide_load_order:
+            lanes = lanes.reshape(-1, 8, 4)[:, banks.wide_load_order].ravel()
+        for size in (banks.count // words, 2 * banks.count // words):
             cells: dict[tuple[int, int], list[int]] = {}
-            for first in range(0, len(self.starts), group):
+            for group in np.split(lanes, range(size, len(lanes), size)):
                 base, depth, places = max((row + 1 for row, _ in cells), default=0), Counter[int](), {}
-                for lane in first + np.flatnonzero(self.starts[first : first + group] != _IDLE):
+                for lane in group[self.starts[group] != _IDLE]:
                     word = int(self.starts[lane]) // (words * _WORD) * words
                     if word not in places:
-                        places[word] = base + depth[word % banks], word % banks
-                        depth[word % banks] += 1
+                        places[word] = base + depth[word % banks.count], word % banks.count
+                        depth[word % banks.count] += 1
                     cells.setdefault(places[word], []).append(int(lane))
             if max(row + 1 for row, _ in cells) == self.passes:
                 break
@@ -69,7 +72,7 @@ def banks(kernel: Subject, after: Subject | None = None, *, buffer: Handle | Non
     if after is not None:
         same = first.graph.coordinates[first.buffer].name or first.buffer
         shown = {"before: ": first, "after: ": _worst(lowered(after), same, first.op)}
-    count = target_of(first.graph).banks
+    count = target_of(first.graph).banks.count
     heights = [min(3.3, max(1.9, 0.11 * request.passes)) for request in shown.values()]
 
     def plot(figure: Any) -> None:
@@ -107,23 +110,23 @@ def _requests(graph: KernelGraph) -> Iterator[_Request]:
     scopes = Scopes(Dataflow(graph), indexer)
     for op, scope in scopes.of.items():
         payload = graph.control[op]
-        if isinstance(payload, ops.Transfer) and payload.memory is dims.LDS:
-            buffer = graph.mapper.need(op, dims.LDS)
-            (offset, valid), count = _thread_address(indexer, op, scope)
+        if isinstance(payload, ops.Transfer) and (buffer := graph.mapper.get(op, dims.LDS)):
+            (offset, valid), count = _thread_address(indexer, op, scope, dims.LDS)
             item, waves = graph.coordinates[buffer].dtype.bytes, -(-scope.threads // target.wave_size)
             wave, request, lane = np.ogrid[:waves, :count, : target.wave_size]
             values: dict[Any, Any] = {leaf.data: 0 for leaf in offset.leaves | valid.leaves | scope.lanes.leaves}
             values |= {WAVE: wave, ELEMENT: request * payload.width, LANE: lane}
             active = evaluate(valid & scope.lanes, values) & (wave * target.wave_size + lane < scope.threads)
             starts = np.where(active, evaluate(offset, values) * item + 0 * request, _IDLE).reshape(-1, lane.size)
-            passes, ideal = _bank_passes(starts, payload.width * item, target.banks, isinstance(payload, ops.Load))
+            width, is_load = payload.width * item, isinstance(payload, ops.Load) and not payload.as_matrices
+            passes, ideal = _bank_passes(starts, width, target.banks, is_load)
             row = int(np.argmax(passes / np.maximum(ideal, 1)))
-            yield _Request(graph, op, buffer, starts[row], payload.width * item, int(passes[row]), int(ideal[row]))
+            yield _Request(graph, op, buffer, starts[row], width, int(passes[row]), int(ideal[row]), is_load)
         for role in ("lhs", "rhs"):
             if isinstance(descriptor := getattr(payload, role, None), MatrixDescriptor):
                 item, lines = target.instruction(payload.instruction).dtype.bytes, np.arange(_MATRIX_LINES)
                 starts = descriptor.addresses(0, item, *((0, lines) if descriptor.transposed else (lines, 0)))
-                passes, ideal = _bank_passes(starts[None], CHUNK, target.banks, can_pair=False)
+                passes, ideal = _bank_passes(starts[None], CHUNK, target.banks, is_load=False)
                 yield _Request(graph, op, graph.mapper.need(op, role), starts, CHUNK, int(passes[0]), int(ideal[0]))
 
 
@@ -134,7 +137,7 @@ def _colours(count: int) -> list[str]:
 
 def _plot_tile(axes: Any, request: _Request) -> None:
     graph, starts = request.graph, request.starts[request.starts != _IDLE]
-    addresses, count = byte_addresses(Indexer(graph), request.buffer), target_of(graph).banks
+    addresses, count = byte_addresses(Indexer(graph), request.buffer), target_of(graph).banks.count
     touched = np.isin(addresses, starts[:, None] + np.arange(request.width))
     paint(axes, addresses // _WORD, _colours(count))
     edges = np.argwhere(np.diff(touched, axis=1, prepend=False, append=False)).reshape(-1, 2, 2)
@@ -146,13 +149,15 @@ def _plot_tile(axes: Any, request: _Request) -> None:
 
 
 def _plot_passes(axes: Any, request: _Request, height: int) -> None:
-    count, words = target_of(request.graph).banks, max(1, request.width // _WORD)
-    cells, colours = request.stacked(count), _colours(count)
+    count, words = target_of(request.graph).banks.count, max(1, request.width // _WORD)
+    cells, colours = request.stacked(), _colours(count)
     grid = np.full((height, count), count)
     for (row, bank), lanes in cells.items():
         grid[row, bank : bank + words] = np.arange(bank, bank + words)
-        text = ",".join(map(str, lanes)) if len(lanes) <= words // 2 + (words == 1) else f"{lanes[0]}+"
-        axes.text(bank + words / 2, row + 0.5, text, ha="center", va="center_baseline", size=7 if height <= 32 else 4)
+        is_crowded = len(lanes) > (2 if words > 1 or height <= 8 else 1)
+        text = f"{lanes[0]}+" if is_crowded else ("," if words > 1 else "\n").join(map(str, lanes))
+        size = 4 if height > 32 else 5 if count // words * len(text.split()[0]) > 64 else 7
+        axes.text(bank + words / 2, row + 0.5, text, ha="center", va="center", size=size)
     paint(axes, grid, [*colours, PAPER])
     outline(axes, [(bank, row, words, 1) for row, bank in cells], edgecolor=PAPER)
     if request.passes > request.ideal:

@@ -16,7 +16,7 @@ from kgraph.viz.picture import Picture
 from kgraph.viz.render import SVG_FONTS, VIZ_EXTRA
 
 _LINE, _MARGIN = 0.19, 0.12  # inches
-_CHARACTERS_PER_INCH, _KEYS_IN_A_ROW = 16, 7
+_CHARACTERS_PER_INCH = 16
 _STYLE = {
     **{"font.size": 9, "axes.titlesize": 10, "axes.titlelocation": "left", "figure.facecolor": PAPER},
     **{"text.color": INK, "axes.labelcolor": INK, "axes.edgecolor": RULE, "xtick.color": FAINT, "ytick.color": FAINT},
@@ -57,7 +57,8 @@ class Chart(Picture):
         return _compact(stream.getvalue().decode()).encode() if form == "svg" else stream.getvalue()
 
     def _figure(self) -> Any:
-        caption = _MARGIN + _LINE * (1.6 + len(self._notes) + 1.2 * -(-len(self._legend) // _KEYS_IN_A_ROW))
+        key_rows = -(-sum(len(word) + 6 for word in self._legend) // int(self._width * _CHARACTERS_PER_INCH))
+        caption = _MARGIN + _LINE * (1.6 + len(self._notes) + 1.2 * key_rows)
         total = self._height + caption
         figure = matplotlib("figure").Figure((self._width, total), layout="constrained")
         figure.get_layout_engine().set(rect=(0, 0, 1, self._height / total), w_pad=_MARGIN, h_pad=0.06)
@@ -73,7 +74,7 @@ class Chart(Picture):
             spacing = {"borderaxespad": 0, "borderpad": 0, "columnspacing": 1.2, "handlelength": 1.2}
             figure.legend(
                 handles=keys,
-                ncols=_KEYS_IN_A_ROW,
+                ncols=-(-len(keys) // key_rows),
                 loc="upper left",
                 bbox_to_anchor=line(1.8 + len(self._notes)),
                 **spacing,

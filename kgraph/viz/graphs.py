@@ -155,10 +155,11 @@ def _formulas(graph: KernelGraph, op: int, memories: list[int]) -> tuple[list[st
     """The address as lines of text, and a dimension from each chain that it passes through."""
     indexer, payload, lines, starts = Indexer(graph), graph.control[op], list[str](), list(memories)
     for memory in memories:
-        is_transfer = isinstance(payload, ops.Transfer)
-        offset, valid = (
-            indexer.transfer_address(op) if is_transfer else indexer.address(memory, positions(graph.shape(memory)))
-        )
+        if not isinstance(payload, ops.Transfer):
+            offset, valid = indexer.address(memory, positions(graph.shape(memory)))
+        else:
+            is_own = isinstance(graph.coordinates[memory], payload.memory)
+            offset, valid = (indexer.transfer_address if is_own else indexer.buffer_address)(op)
         name, whole = name_of(graph, memory), formula(graph, offset)
         if len(whole) > _LONGEST_FORMULA and isinstance(graph.coordinates[memory], dims.User):
             lines += _by_axis(indexer, op, name)

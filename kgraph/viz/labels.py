@@ -105,15 +105,15 @@ def label_of(graph: KernelGraph, op: int) -> Label:
             lhs, rhs = (name(role) + ".T" * flag for role, flag in zip(("lhs", "rhs"), turned, strict=True))
             text = f"{name('dest')} {'=' if payload.accumulate is FALSE else '+='} {lhs} @ {rhs}"
             return Label("product", "multiply", text, payload.instruction or tile("dest"))
+        case ops.BulkCopy() | ops.LoadTileAsync():
+            box = getattr(payload, "tensor_map", None)
+            size = f"box {by(reversed([side for side in box.box if side > 1] or [1]))}" if box else tile(dims.LDS)
+            return Label("global memory", "copy", f"{name(payload.writes[0])} ← {name(payload.reads[0])}", size)
         case ops.Transfer():
             family = "global memory" if payload.memory is dims.User else "shared memory"
             ends = name(payload.registers), name(payload.memory)
             verb = "load" if isinstance(payload, ops.Load) else "add" if getattr(payload, "atomic", False) else "store"
             return Label(family, verb, " ← ".join(ends if verb == "load" else ends[::-1]), tile(payload.registers))
-        case _ if {dims.User, dims.LDS} <= {*payload.reads, *payload.writes}:
-            box = getattr(payload, "tensor_map", None)
-            size = f"box {by(reversed([side for side in box.box if side > 1] or [1]))}" if box else tile(dims.LDS)
-            return Label("global memory", "copy", f"{name(payload.writes[0])} ← {name(payload.reads[0])}", size)
         case ops.Launch():
             return Label("product", "launch", f"{names('writes')} ← {payload.stage.name}({names('reads')})")
         case ops.Fill():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import hashlib
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib import resources
@@ -41,11 +41,10 @@ from kgraph.viz.timelines import timeline
 _VIEWS = {"program": "Program", "change": "Before and after", "coordinates": "Coordinates"}
 
 
-def write_report(plan: Plan, path: str | PathLike[str], sizes: Sizes | None, only: Sequence[Stage] = ()) -> None:
-    """`only` narrows it to some of the plan's stages."""
+def write_report(plan: Plan, path: str | PathLike[str], sizes: Sizes | None) -> None:
     if Path(path).suffix.lower() not in (".html", ".htm"):
         raise ArgumentError(f"cannot write a report to {path}; the name must end in .html")
-    shown = only or plan.stages
+    shown = plan.stages
     values = sizes_of(plan, {name for stage in shown for name in size_names(stage.graph)}, sizes)
     title = plan.id or plan.graph.kernel.name
     charts = [_figure(lambda: roofline(plan))] if isinstance(plan.problem, Problem) else []

@@ -59,7 +59,7 @@ def roofline(problem: Problem | Plan, target: str | None = None, *, ranker: Any 
                     *_thinned(intensity[rows], speed[rows]), marker, color=colour, ms=4, mew=0, alpha=0.7, label=name
                 )
         label = (
-            f"{'planned' if is_planned else 'best'}: {space.config(best).id(work.family)}, {speed[best]:.3g} TFLOP/s"
+            f"{'planned' if is_planned else 'best'}: {space.config(best).id(work.family)}, {speed[best]:.4g} TFLOP/s"
         )
         axes.plot(intensity[best], speed[best], "*", color=VERMILION, mec=PAPER, ms=17, label=label)
         axes.set(ylim=(speed.min() / 1.4, max(top, speed.max()) * 1.6), ylabel="estimated TFLOP/s")
@@ -87,7 +87,7 @@ def _plot_roofs(axes: Any, space: Space, flops: int) -> float:
     """Gives the height of the highest."""
     work, rates, model = space.workload, space.target.rates, Constants()
     on_units = space.columns["on_matrix_units"].any()
-    peak = (rates.matrix_flops * 2 / work.dtype.bytes if on_units else rates.vector_flops) / _TERA
+    peak = (rates.on_matrix_units(work.dtype) if on_units else rates.vector_flops) / _TERA
     once = flops / (work.a.bytes + work.b.bytes + work.out.bytes) * rates.dram_bytes / _TERA
     slope, (left, right) = rates.dram_bytes * model.dram_share * model.l2_speedup / _TERA, axes.get_xlim()
     xs = np.array([left, np.clip(peak / slope, left, right), right])
@@ -97,7 +97,7 @@ def _plot_roofs(axes: Any, space: Space, flops: int) -> float:
         levels["DRAM at peak, each tensor moved once"] = once
         axes.axhline(once, color=FAINT, linestyle="--", linewidth=1)
     for name, level in levels.items():
-        axes.annotate(f"{name}: {level:.3g}", (right, level), (-4, 3), textcoords="offset points", ha="right")
+        axes.annotate(f"{name}: {level:.4g}", (right, level), (-4, 3), textcoords="offset points", ha="right")
     if xs[1] > left:
         text = f"slope: {slope:.3g} TB/s from L2, as the model has it"
         axes.annotate(text, (0, 1), (6, -6), xycoords="axes fraction", textcoords="offset points", va="top")

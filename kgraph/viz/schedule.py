@@ -19,6 +19,7 @@ import numpy as np
 from kgraph.analysis.costs import _amounts
 from kgraph.analysis.dataflow import Dataflow
 from kgraph.analysis.scopes import Scopes
+from kgraph.dtypes import DType
 from kgraph.graph import dims, edges, ops
 from kgraph.graph.evaluate import evaluate
 from kgraph.graph.expr import ZERO, Expr
@@ -64,6 +65,7 @@ class Schedule:
         self._work, self.origin = cache(self._work_of), cache(self._origin_of)
         self._latest: dict[Threads, tuple[int, np.ndarray]] = {}  # each group's last time, and its clock then
         self._increments, self._most_trips, self._trips = self._loading_increments(), trips, Counter[Any]()
+        self._loads: dict[tuple[Threads, int], int] = {}  # the time of each that has not been used yet
         self._is_cut = False
         with contextlib.suppress(_Enough):
             run(graph, arguments, sizes, math.inf, watch=self._record)
@@ -74,7 +76,7 @@ class Schedule:
 
     def _loading_increments(self) -> set[int]:
         control = self.graph.control
-        loads = self._flow.find((ops.LoadTiled, ops.LoadTileDirect2LDS, ops.WaitBarrier))
+        loads = self._flow.find((ops.LoadTiled, ops.LoadTileAsync, ops.LoadTileDirect2LDS, ops.WaitBarrier))
         loops = {
             op for load in loads for op in self._flow.around(load) if getattr(control[op], "unroll", None) is False
         }
@@ -102,13 +104,18 @@ class Schedule:
         clock = threads.workgroup.clocks[np.unique(threads.ids // threads.launch.wave_size)].max(0)
         if threads in self._latest:
             time, earlier = self._latest[threads]
-            self.events[time].after = set(clock[clock > earlier].tolist()) - {time}
+            self.events[time].after |= set(clock[clock > earlier].tolist()) - {time}
         self._latest[threads] = threads.time, clock
         payload = self.graph.control[threads.op]
         used = [c.dimension for c in self.graph.mapper.of_op(threads.op) if c.role in (*payload.reads, *payload.writes)]
         slots = {tag: self._slot(threads, tag) for tag in used if isinstance(self.graph.coordinates[tag], dims.LDS)}
         group = range(threads.ids[0], threads.ids[-1] + 1)
-        self.events[threads.time] = Event(threads.op, group, len(threads.active_ids), slots)
+        event = self.events[threads.time] = Event(threads.op, group, len(threads.active_ids), slots)
+        reads, writes = self._flow.effects[threads.op]
+        event.after |= {self._loads.pop((threads, tag)) for tag in reads if (threads, tag) in self._loads}
+        if isinstance(payload, ops.LoadTiled):  # the hardware waits for a load only where its registers are used
+            event.is_asynchronous = True
+            self._loads |= {(threads, tag): threads.time for tag in writes}
 
     def _slot(self, threads: Threads, buffer: int) -> int:
         offset = self.origin(buffer)
@@ -117,11 +124,12 @@ class Schedule:
     def _work_of(self, op: int, threads: int) -> tuple[str, float]:
         """The unit that an operation keeps busiest, and for how long. Every byte passes at shared memory's rate."""
         target, scope = target_of(self.graph), self._scopes.of[op]
-        amounts = Counter[str]()
+        amounts, instruction = Counter[str](), getattr(self.graph.control[op], "instruction", None)
+        operands = target.instruction(instruction).dtype if instruction else DType.F16
         for name, amount in _amounts(self._indexer, op, scope):
             amounts[name] += amount
         times = {
-            "matrix": amounts.pop("matrix", 0) / target.rates.matrix_flops,
+            "matrix": amounts.pop("matrix", 0) / (target.rates.on_matrix_units(operands) or 1),
             "vector": amounts.pop("vector", 0) / target.rates.vector_flops,
             "memory": max(amounts.values(), default=0) / target.rates.shared_bytes,
         }
@@ -156,7 +164,7 @@ class Schedule:
                 event.unit, event.start = unit, max(issued, free[unit])
                 free[unit] = event.end = event.start + seconds
                 event.end += latency * (dims.User in payload.reads)
-            if event.is_asynchronous:
+            if event.is_asynchronous and not isinstance(payload, ops.LoadTiled):
                 key = event.threads, unit == "matrix"
                 pending[key] = max(pending[key], event.end)
             left = issued if event.is_asynchronous else event.end

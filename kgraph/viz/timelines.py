@@ -141,7 +141,7 @@ def _group_name(graph: KernelGraph, threads: range) -> str:
 
 
 def _thread_lanes(graph: KernelGraph, events: list[Event]) -> dict[str, list[_Bar]]:
-    """A wait is named after its barrier or queue. One with no name is for a unit that is busy, or for other threads."""
+    """A wait is named after its barrier or queue. One with no name is for a load, a busy unit or other threads."""
     lanes: defaultdict[range, list[_Bar]] = defaultdict(list)
     for event in events:
         barrier = graph.mapper.get(event.op, dims.MBarrier)
@@ -157,7 +157,9 @@ def _unit_lanes(graph: KernelGraph, events: list[Event]) -> dict[str, list[_Bar]
     for event in sorted(events, key=lambda event: (event.unit == "matrix", -event.threads.start)):
         if event.unit and event.is_asynchronous:
             waves = _group_name(graph, event.threads).rpartition(", ")[2]
-            lanes[f"products of {waves}" if event.unit == "matrix" else "copies in flight"].append(_bar(graph, event))
+            lanes[f"products of {waves}" if event.unit == "matrix" else "transfers in flight"].append(
+                _bar(graph, event)
+            )
     return {name: _merged(bars) for name, bars in lanes.items()}
 
 
