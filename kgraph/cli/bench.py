@@ -25,7 +25,7 @@ _GPU_SUITES = (
     "host",
 )
 _HELP = f"""Any of {", ".join(_GPU_SUITES)} (the default is all of those), and counters.
-These need no GPU: toolchain, features, choosing, scaling."""
+These need no GPU: toolchain, features, choosing, scaling, pictures."""
 
 
 def bench(
@@ -40,6 +40,7 @@ def bench(
     from kgraph.bench.choosing import choosing
     from kgraph.bench.counters import counters
     from kgraph.bench.features import features
+    from kgraph.bench.pictures import pictures
     from kgraph.bench.scaling import scaling
     from kgraph.bench.toolchain import toolchain
 
@@ -50,6 +51,7 @@ def bench(
     runners |= {"gemm-sm80": gemm.large_for_sm_80, "attention-sm80": attention.forward_for_sm_80}
     runners |= {"attention-backward-sm80": attention.backward_for_sm_80}
     listings: dict[str, Any] = {"choosing": choosing, "counters": counters, "scaling": scaling}  # these have no peer
+    listings["pictures"] = pictures
     if unknown := [name for name in suites or () if name not in runners | listings]:
         raise ArgumentError(f"no benchmark is called {', '.join(unknown)}; choose from {', '.join(runners | listings)}")
     report: dict[str, Any] = {}
