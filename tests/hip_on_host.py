@@ -10,7 +10,7 @@ from kgraph.analysis.binding import value_of
 from kgraph.codegen.arguments import kernel_arguments
 from kgraph.codegen.printing import print_kernel
 from kgraph.graph.indexing import Indexer
-from kgraph.sim.run import _bind
+from kgraph.sim.run import bind_arguments
 
 
 def build(clang, graph, folder):
@@ -28,7 +28,7 @@ def build(clang, graph, folder):
 
 
 def run(clang, folder, graph, arguments, sizes):
-    values, shapes = _bind(graph, arguments, sizes)
+    values, shapes = bind_arguments(graph, arguments, sizes)
     _, parameters, symbols = kernel_arguments(graph)
     fields, results = [], {}
     for p in parameters:

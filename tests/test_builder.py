@@ -102,3 +102,8 @@ def test_bad_arguments(random, shapes, dtype, message):
 def test_a_lowered_graph_refuses_sizes_that_it_was_not_lowered_for(random):
     with pytest.raises(kg.KGraphError, match="axis 1 of a is a multiple of 8 long"):
         kg.simulate(kg.plan(programs.gemm()).stages[0].graph, random(8, 7, dtype="f16"), random(7, 8, dtype="f16"))
+
+
+def test_a_parameter_cannot_be_named_like_an_inner_symbol():
+    with pytest.raises(kg.KGraphError, match="start kgraph's own symbols"):
+        lang.kernel(**{"$x": lang.In("N")})(lambda **tensors: None)

@@ -23,8 +23,8 @@ from kgraph.targets import target_of
 from kgraph.targets.records import Banks
 
 _MOST_ADDRESSES = 1 << 20  # for one operation; past that, its runs are sampled
-_WORD = 4
-_IDLE = -1
+WORD = 4
+IDLE = -1
 
 
 @dataclass(frozen=True)
@@ -97,29 +97,29 @@ def _by_threads(indexer: Indexer, scopes: Scopes, sizes: Mapping[str, Any], op: 
     payload = graph.control[op]
     memory, is_store = graph.mapper.need(op, kind), kind in payload.writes
     item = (graph.parameter_of(memory) if kind is dims.User else graph.coordinates[memory]).dtype.bytes
-    (offset, valid), count = _thread_address(indexer, op, scope, kind)
+    (offset, valid), count = thread_address(indexer, op, scope, kind)
     valid &= scope.lanes
     threads = np.arange(scope.threads + -scope.threads % target.wave_size)
     values, weights = _sampled(scopes, sizes, op, [offset, valid], count * len(threads))
     values |= {ELEMENT: np.arange(count)[:, None] * payload.width, WAVE: threads // target.wave_size}
     values[LANE] = threads % target.wave_size
     with np.errstate(all="ignore"):
-        starts = np.where(evaluate(valid, values) & (threads < scope.threads), evaluate(offset, values) * item, _IDLE)
+        starts = np.where(evaluate(valid, values) & (threads < scope.threads), evaluate(offset, values) * item, IDLE)
     starts = np.broadcast_to(starts, (len(weights), count, len(threads))).reshape(-1, target.wave_size)
     width = payload.width * item
     if kind is dims.User:
         actual = _distinct(starts // target.sector_bytes).sum(1)
         ideal = -(-_distinct(starts).sum(1) * width // target.sector_bytes)
     else:
-        actual, ideal = _bank_passes(starts, width, target.banks, is_load=not (is_store or payload.as_matrices))
+        actual, ideal = bank_passes(starts, width, target.banks, is_load=not (is_store or payload.as_matrices))
     weights = np.repeat(weights, count * len(threads) // target.wave_size)
-    totals = _totals(weights, (starts != _IDLE).any(1), actual, ideal)
+    totals = _totals(weights, (starts != IDLE).any(1), actual, ideal)
     loaded = any(graph.coordinates[tag].size is None for tag in offset.refs)
     level = "global" if kind is dims.User else "shared"
     return Access(op, graph.coordinates[memory].name, level, is_store, width, *totals, gathers=loaded)
 
 
-def _thread_address(indexer: Indexer, op: int, scope: Scope, kind: type) -> tuple[Address, int]:
+def thread_address(indexer: Indexer, op: int, scope: Scope, kind: type) -> tuple[Address, int]:
     """In terms of the thread and its first register; and how many requests a wavefront makes."""
     payload = indexer.graph.control[op]
     address = (indexer.transfer_address if kind is payload.memory else indexer.buffer_address)(op).substitute(
@@ -134,17 +134,17 @@ def _thread_address(indexer: Indexer, op: int, scope: Scope, kind: type) -> tupl
 def _distinct(values: np.ndarray) -> np.ndarray:
     """Flags, in the order of the sorted rows, for the first of each value."""
     ordered = np.sort(values, axis=-1)
-    return np.diff(ordered, axis=-1, prepend=_IDLE) != 0
+    return np.diff(ordered, axis=-1, prepend=IDLE) != 0
 
 
-def _bank_passes(starts: np.ndarray, width: int, banks: Banks, is_load: bool) -> tuple[np.ndarray, np.ndarray]:
+def bank_passes(starts: np.ndarray, width: int, banks: Banks, is_load: bool) -> tuple[np.ndarray, np.ndarray]:
     """A pass serves as many lanes as the banks could: twice as many, for a load whose lanes agree in pairs."""
-    lanes, words = starts.shape[1], max(1, width // _WORD)
+    lanes, words = starts.shape[1], max(1, width // WORD)
     if is_load and width == CHUNK and banks.wide_load_order:
         starts = starts.reshape(-1, 8, 4)[:, banks.wide_load_order].reshape(starts.shape)
 
     def passes(group: int) -> tuple[np.ndarray, np.ndarray]:
-        first = np.sort(starts.reshape(-1, group) // (words * _WORD), axis=1)  # aligned, so its first bank says all
+        first = np.sort(starts.reshape(-1, group) // (words * WORD), axis=1)  # aligned, so its first bank says all
         fresh, places = _distinct(first), banks.count // words
         rows = np.arange(len(first))[:, None] * places
         load = np.bincount((rows + first % places)[fresh], minlength=len(first) * places).reshape(-1, places)
@@ -156,7 +156,7 @@ def _bank_passes(starts: np.ndarray, width: int, banks: Banks, is_load: bool) ->
         return alone
     partners = (starts[:, np.arange(lanes) ^ distance] for distance in (1, 2))
     paired = np.any(
-        [np.all((starts == other) | (starts == _IDLE) | (other == _IDLE), axis=1) for other in partners], axis=0
+        [np.all((starts == other) | (starts == IDLE) | (other == IDLE), axis=1) for other in partners], axis=0
     )
     together = passes(min(lanes, 2 * banks.count // words))
     return np.where(paired, together[0], alone[0]), np.where(paired, together[1], alone[1])
@@ -198,6 +198,6 @@ def _by_matrix_unit(graph: KernelGraph, scope: Scope, sizes: Mapping[str, Any], 
         if isinstance(descriptor := getattr(payload, role), MatrixDescriptor):
             table = descriptor.addresses(0, unit.dtype.bytes, *np.ogrid[:outer, : unit.k])
             lines = (table if descriptor.transposed else table.T)[:: CHUNK // unit.dtype.bytes]
-            actual, ideal = _bank_passes(lines.reshape(-1, 8), CHUNK, target.banks, is_load=False)
+            actual, ideal = bank_passes(lines.reshape(-1, 8), CHUNK, target.banks, is_load=False)
             totals = _totals(runs, [1], [actual.sum()], [ideal.sum()])
             yield Access(op, graph.coordinates[graph.mapper.need(op, role)].name, "shared", False, 0, *totals)

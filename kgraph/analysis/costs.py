@@ -52,7 +52,7 @@ def costs(indexer: Indexer, scopes: Scopes, runs: Callable[[Scope], Any], size: 
     graph = indexer.graph
     by_repeats: dict[Any, tuple[Scope, Counter[str]]] = {}
     for op, scope in scopes.of.items():
-        for name, amount in _amounts(indexer, op, scope):
+        for name, amount in amounts_of(indexer, op, scope):
             by_repeats.setdefault(scope.repeats, (scope, Counter()))[1][name] += amount
     counted = [(runs(scope), amounts) for scope, amounts in by_repeats.values()]
 
@@ -69,7 +69,7 @@ def costs(indexer: Indexer, scopes: Scopes, runs: Callable[[Scope], Any], size: 
     return Costs(total("matrix"), total("vector"), moved | {"shared": total("shared")})
 
 
-def _amounts(indexer: Indexer, op: int, scope: Scope) -> Iterator[tuple[str, int]]:
+def amounts_of(indexer: Indexer, op: int, scope: Scope) -> Iterator[tuple[str, int]]:
     """What one workgroup spends on one run of an operation."""
     graph, payload, mapper = indexer.graph, indexer.graph.control[op], indexer.graph.mapper
 

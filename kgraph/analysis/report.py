@@ -81,8 +81,8 @@ class Analysis:
         yield f"{self.name} on {self.target}: {self.threads} threads, {footprint}, about {self.registers} registers"
         resident = f"{held.workgroups} workgroup(s) and {held.fraction:.0%} of the threads of a multiprocessor"
         yield f"occupancy: {resident}, limited by {held.limited_by}"
-        totals = _by_label(self.totals) if self.totals else {}
-        for label, formula in _by_label(self.formulas).items():
+        totals = by_label(self.totals) if self.totals else {}
+        for label, formula in by_label(self.formulas).items():
             yield f"{label}: {f'{totals[label]:,} = ' if totals and formula != totals[label] else ''}{formula}"
         if self.totals and self.roofline:
             yield "FLOPs for each byte: " + ", ".join(f"{level} {x:.3g}" for level, x in self.totals.intensity.items())
@@ -92,7 +92,7 @@ class Analysis:
         yield from map(str, self.accesses)
 
 
-def _by_label(amounts: Costs) -> dict[str, Any]:
+def by_label(amounts: Costs) -> dict[str, Any]:
     moved = {f"{level} bytes": amount for level, amount in amounts.bytes.items()}
     return {"matrix FLOPs": amounts.matrix_flops, "vector FLOPs": amounts.vector_flops, **moved}
 

@@ -16,7 +16,7 @@ from kgraph.graph.parameters import MAX_AXIS, MAX_STRIDE, MULTIPROCESSORS, WIDES
 from kgraph.planning.plan import Plan
 from kgraph.planning.stage import Stage
 from kgraph.planning.workspace import lay_out
-from kgraph.runtime.launch import _GRID_LIMITS
+from kgraph.runtime.launch import GRID_LIMITS
 
 # What the body of a launcher names, besides its arguments.
 _RESERVED = """
@@ -166,7 +166,7 @@ class Binding:
                 self._require((size % view.storage.run).equals(0), f"{size} is a multiple of {view.storage.run}")
 
     def _grid(self, stage: Stage) -> list[Expr]:
-        grid, limits = [self.value(size) for size in stage._built().grid], list(_GRID_LIMITS)
+        grid, limits = [self.value(size) for size in stage._built().grid], list(GRID_LIMITS)
         if stage._built().target.language == "hip":  # it counts the threads along an axis in 32 bits
             limits[0] = min(limits[0], (2**32 - 1) // (stage.graph.kernel.threads or 1))
         fits = all_of(size <= limit for size, limit in zip(grid, limits, strict=False))

@@ -13,7 +13,7 @@ from kgraph.graph.descriptors import TensorMap
 from kgraph.graph.expr import ONE, Expr, as_expr
 from kgraph.graph.parameters import MULTIPROCESSORS, Access, Parameter
 from kgraph.planning.stage import Stage
-from kgraph.runtime.driver import _MAP_TYPES
+from kgraph.runtime.driver import MAP_TYPES
 
 _WIDTH = 116
 _TYPES = {DType.F32: "float", DType.I32: "int", DType.U8: "unsigned char"}
@@ -153,7 +153,7 @@ class Launcher:
         dtype, rank = self._binding.tensors[tensor_map.parameter].parameter.dtype, len(tensor_map.box)
         steps = tensor_map.steps or (1,) * rank
         return [
-            f"{{CU_TENSOR_MAP_DATA_TYPE_{_MAP_TYPES[dtype]}",
+            f"{{CU_TENSOR_MAP_DATA_TYPE_{MAP_TYPES[dtype]}",
             f"CU_TENSOR_MAP_SWIZZLE_{f'{tensor_map.swizzle}B' if tensor_map.swizzle else 'NONE'}",
             str(rank),
             braced(tensor_map.sizes),

@@ -21,7 +21,7 @@ from kgraph.graph.kernel import KernelGraph
 from kgraph.graph.parameters import Parameter
 from kgraph.sim.findings import CheckError
 from kgraph.sim.memory import Memory
-from kgraph.sim.run import MAX_SECONDS, _run_workgroup
+from kgraph.sim.run import MAX_SECONDS, run_workgroup
 from kgraph.sim.state import Launch
 from kgraph.sim.tensors import Tensor
 
@@ -98,7 +98,7 @@ def simulate(
     done = 0
     for done, number in enumerate(dict.fromkeys([count - 1, 0, *shuffled] if count else []), 1):
         with np.errstate(all="ignore"):
-            _run_workgroup(launch, tuple(map(int, np.unravel_index(number, grid))), time.monotonic() + MAX_SECONDS)
+            run_workgroup(launch, tuple(map(int, np.unravel_index(number, grid))), time.monotonic() + MAX_SECONDS)
         if launch.findings:
             raise CheckError(list(launch.findings.values()))
         spent = work + _OPERATION_WORK * len(launch.events)

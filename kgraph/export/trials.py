@@ -23,7 +23,7 @@ from kgraph.graph.indexing import graph_symbols, stride_symbols, symbols_of
 from kgraph.graph.kernel import KernelGraph
 from kgraph.graph.parameters import MULTIPROCESSORS, WIDEST_ACCESS, Access
 from kgraph.planning.stage import Stage
-from kgraph.sim.examples import _steers, example_sizes
+from kgraph.sim.examples import example_sizes, steers
 from kgraph.sim.orders import tolerance
 from kgraph.targets import target_of
 
@@ -107,7 +107,7 @@ class Trial:
             complete = whole and dtype.kind == "float" and extent(shape, strides) == np.prod(shape)
             poison = np.full(dtype.bytes, 0xFF, np.uint8).view(dtype.numpy)
             return Array(tensor, shape, strides, poison, 1, complete)
-        if dtype.kind == "int" and any(_steers(graph, name) for graph in self._graphs.values()):
+        if dtype.kind == "int" and any(steers(graph, name) for graph in self._graphs.values()):
             raise ArgumentError(
                 f"{name} holds lengths or indices, so main cannot make it up; give its {shape} values with "
                 f"--input {name}=FILE.npy, or in inputs="

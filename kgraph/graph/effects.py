@@ -10,7 +10,7 @@ from kgraph.graph.kernel import KernelGraph
 
 STORAGE = (dims.User, dims.LDS, dims.MacroTile, dims.VGPR)
 HARDWARE = (dims.Workgroup, dims.Workitem, dims.Wavefront, dims.Lane)
-_SHARED_BY_CHAINS = (*HARDWARE, dims.Grid, dims.ForLoop, dims.Unroll, dims.VGPR, dims.MacroTile)
+SHARED_BY_CHAINS = (*HARDWARE, dims.Grid, dims.ForLoop, dims.Unroll, dims.VGPR, dims.MacroTile)
 
 
 class Effects(NamedTuple):
@@ -50,7 +50,7 @@ def chain(graph: KernelGraph, start: int) -> tuple[set[int], set[int]]:
         for edge in coordinates.neighbours(stack.pop()):
             if isinstance(coordinates[edge], edges.IndexEdge | edges.Axes):
                 for tag in set(coordinates.neighbours(edge)) - own:
-                    if isinstance(coordinates[tag], _SHARED_BY_CHAINS) or _is_assigned(graph, tag):
+                    if isinstance(coordinates[tag], SHARED_BY_CHAINS) or _is_assigned(graph, tag):
                         outside.add(tag)
                     else:
                         own.add(tag)

@@ -75,6 +75,8 @@ class Parameter:
         allowed = (DType.F32, DType.I32) if narrow else TENSOR_DTYPES
         if dtype not in allowed:
             raise ArgumentError(f"{self.name} is {dtype}, but {access} parameters may be {', '.join(allowed)}")
+        if self.name.startswith(("$", "%")):
+            raise ArgumentError(f"a parameter cannot be called {self.name!r}: $ and % start kgraph's own symbols")
         if len(strides) != len(shape):
             raise ArgumentError(f"{self.name} has {len(shape)} axes but {len(strides)} strides")
         axis, counts = self.storage.contiguous_axis, (self.storage.alignment, self.storage.run)

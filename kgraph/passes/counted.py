@@ -9,7 +9,7 @@ from kgraph.analysis.dataflow import Dataflow
 from kgraph.analysis.dependence import synchronisation_in, varying
 from kgraph.errors import NotApplicable, PassError
 from kgraph.graph import dims, edges, ops
-from kgraph.graph.expr import ONE, ZERO, Expr, as_expr, ceil_div, maximum
+from kgraph.graph.expr import ONE, ZERO, Expr, as_expr, ceil_div, maximum, ref
 from kgraph.graph.indexing import Indexer
 from kgraph.graph.kernel import KernelGraph
 from kgraph.graph.sizes import Size
@@ -86,7 +86,13 @@ class CountedLoop:
 
     def at(self, number: Expr | int) -> Expr:
         """The index on the trip with this number."""
-        return self.start + as_expr(number) * self.step
+        offset = as_expr(number) if self.step == 1 else as_expr(number) * self.step
+        return offset if self.start is ZERO else self.start + offset
+
+    def trip_number(self) -> Expr:
+        """Of the trip that is running."""
+        passed = ref(self.trip) if self.start is ZERO else ref(self.trip) - self.start
+        return passed if self.step == 1 else passed // self.step
 
     def clone(self, index: Expr, only: Sequence[int] = (), renames: Mapping[int, int] | None = None) -> list[int]:
         """The body, or a part of it, as it runs for one index."""

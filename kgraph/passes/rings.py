@@ -69,7 +69,7 @@ class _Ring:
 
     def build(self) -> None:
         graph, loop, ahead = self.graph, self.loop, self.stages - 1
-        this_trip = (ref(loop.trip) - loop.start) // loop.step
+        this_trip = loop.trip_number()
         if ahead:
             prologue = [self._barrier()] if self._may_repeat() else []
             early, filling = unrolled_loop(graph, ahead, "early")

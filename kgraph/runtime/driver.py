@@ -18,8 +18,8 @@ from kgraph.targets import DEFAULT_TARGET, get_target, target_for
 from kgraph.targets.records import Target
 
 TENSOR_MAP_BYTES = 128
-_MAP_TYPES = {DType.F16: "FLOAT16", DType.BF16: "BFLOAT16", DType.F32: "FLOAT32", DType.I32: "INT32"}
-_MAP_TYPES |= dict.fromkeys((DType.F8, DType.BF8, DType.U8), "UINT8")
+MAP_TYPES = {DType.F16: "FLOAT16", DType.BF16: "BFLOAT16", DType.F32: "FLOAT32", DType.I32: "INT32"}
+MAP_TYPES |= dict.fromkeys((DType.F8, DType.BF8, DType.U8), "UINT8")
 
 
 @cache
@@ -140,7 +140,7 @@ class TensorMapEncoder:
 
     def __init__(self, tensor_map: TensorMap, dtype: DType, sizes: Sequence[int], strides: Sequence[int]) -> None:
         driver, swizzle = cuda(), f"{tensor_map.swizzle}B" if tensor_map.swizzle else "NONE"
-        self._head = getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_MAP_TYPES[dtype]}"), len(sizes)
+        self._head = getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{MAP_TYPES[dtype]}"), len(sizes)
         steps = tensor_map.steps or (1,) * len(sizes)
         self._tail = (
             [driver.cuuint64_t(size) for size in sizes],

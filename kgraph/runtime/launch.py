@@ -21,7 +21,7 @@ from kgraph.runtime.compiler import Binary, compile_cuda, compile_hip
 from kgraph.runtime.driver import Device, TensorMapEncoder, checked, cuda, launch_early
 from kgraph.targets import target_of
 
-_GRID_LIMITS = (INT32_MAX, 65535, 65535)
+GRID_LIMITS = (INT32_MAX, 65535, 65535)
 
 
 class Executable:
@@ -72,10 +72,8 @@ class Launcher:
     ) -> None:
         kernel, (tensor_maps, self._parameters, sizes) = executable.graph.kernel, executable.arguments
         grid = [*(max(0, value_of(size, values)) for size in executable.grid), 1, 1, 1][:3]
-        if any(size > limit for size, limit in zip(grid, _GRID_LIMITS, strict=True)):
-            raise LimitError(
-                f"{kernel.name} would need a grid of {grid}; the limit is {_GRID_LIMITS}. Use larger tiles"
-            )
+        if any(size > limit for size, limit in zip(grid, GRID_LIMITS, strict=True)):
+            raise LimitError(f"{kernel.name} would need a grid of {grid}; the limit is {GRID_LIMITS}. Use larger tiles")
         self.is_empty = not math.prod(grid)
         self._device, self._context = device, int(device.context)
         self._configuration = (executable.function(device), *grid, kernel.threads, 1, 1, executable.shared_bytes)

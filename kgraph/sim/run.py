@@ -57,7 +57,7 @@ def run(
     graph.validate()
     if shared_memory(graph).total > MAX_ELEMENTS:
         check_shared_limit(graph)
-    values, shapes = _bind(graph, arguments, sizes)
+    values, shapes = bind_arguments(graph, arguments, sizes)
     launch = Launch(graph, values, Random(order) if order else None)
     launch.watch = watch
     grid = _affordable_grid(launch, shapes, max_seconds)
@@ -69,7 +69,7 @@ def run(
     deadline = time.monotonic() + 2 * max_seconds
     workgroups = _in_some_order(launch, itertools.product(*map(range, grid)))
     with np.errstate(all="ignore"):
-        finished = all(_run_workgroup(launch, index, deadline) for index in workgroups)
+        finished = all(run_workgroup(launch, index, deadline) for index in workgroups)
     written = [tensor for tensor in launch.tensors.values() if tensor.parameter.is_written]
     for tensor in written if finished else ():
         _check_written(launch, tensor)
@@ -79,7 +79,7 @@ def run(
 
 def check_affordable(graph: KernelGraph, sizes: Sizes, max_seconds: float = MAX_SECONDS) -> None:
     """Refuse a simulation that is too large, before anyone makes its arrays."""
-    values, shapes = _bind(graph, {p.name: 1 for p in graph.kernel.parameters if not p.is_tensor}, sizes)
+    values, shapes = bind_arguments(graph, {p.name: 1 for p in graph.kernel.parameters if not p.is_tensor}, sizes)
     _affordable_grid(Launch(graph, values), shapes, max_seconds)
 
 
@@ -89,7 +89,7 @@ def _affordable_grid(launch: Launch, shapes: dict[str, tuple[int, ...]], max_sec
     return grid
 
 
-def _bind(
+def bind_arguments(
     graph: KernelGraph, arguments: Mapping[str, Any], sizes: Sizes
 ) -> tuple[dict[str, Any], dict[str, tuple[int, ...]]]:
     kernel = graph.kernel
@@ -131,7 +131,7 @@ def _thread_groups(launch: Launch, workgroup: Workgroup) -> list[Threads]:
     return everyone
 
 
-def _run_workgroup(launch: Launch, index: tuple[int, ...], deadline: float) -> bool:
+def run_workgroup(launch: Launch, index: tuple[int, ...], deadline: float) -> bool:
     """Each group runs until it must wait. Races are judged by clocks, so any one order finds them."""
     workgroup, root = Workgroup(launch, index), launch.prepared("root", lambda: launch.graph.root)
     running = {threads: run_section(threads, root) for threads in _thread_groups(launch, workgroup)}

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from kgraph.analysis.accesses import _IDLE, _WORD, _bank_passes, _thread_address
+from kgraph.analysis.accesses import IDLE, WORD, bank_passes, thread_address
 from kgraph.analysis.dataflow import Dataflow
 from kgraph.analysis.scopes import Scopes
 from kgraph.analysis.shared import byte_addresses
@@ -44,15 +44,15 @@ class _Request:
 
     def stacked(self) -> dict[tuple[int, int], list[int]]:
         """The lanes that are served in each pass, from each first bank. They go in groups, as the analysis has it."""
-        banks, words, lanes = target_of(self.graph).banks, max(1, self.width // _WORD), np.arange(len(self.starts))
+        banks, words, lanes = target_of(self.graph).banks, max(1, self.width // WORD), np.arange(len(self.starts))
         if self.is_load and self.width == CHUNK and banks.wide_load_order:
             lanes = lanes.reshape(-1, 8, 4)[:, banks.wide_load_order].ravel()
         for size in (banks.count // words, 2 * banks.count // words):
             cells: dict[tuple[int, int], list[int]] = {}
             for group in np.split(lanes, range(size, len(lanes), size)):
                 base, depth, places = max((row + 1 for row, _ in cells), default=0), Counter[int](), {}
-                for lane in group[self.starts[group] != _IDLE]:
-                    word = int(self.starts[lane]) // (words * _WORD) * words
+                for lane in group[self.starts[group] != IDLE]:
+                    word = int(self.starts[lane]) // (words * WORD) * words
                     if word not in places:
                         places[word] = base + depth[word % banks.count], word % banks.count
                         depth[word % banks.count] += 1
@@ -111,22 +111,22 @@ def _requests(graph: KernelGraph) -> Iterator[_Request]:
     for op, scope in scopes.of.items():
         payload = graph.control[op]
         if isinstance(payload, ops.Transfer) and (buffer := graph.mapper.get(op, dims.LDS)):
-            (offset, valid), count = _thread_address(indexer, op, scope, dims.LDS)
+            (offset, valid), count = thread_address(indexer, op, scope, dims.LDS)
             item, waves = graph.coordinates[buffer].dtype.bytes, -(-scope.threads // target.wave_size)
             wave, request, lane = np.ogrid[:waves, :count, : target.wave_size]
             values: dict[Any, Any] = {leaf.data: 0 for leaf in offset.leaves | valid.leaves | scope.lanes.leaves}
             values |= {WAVE: wave, ELEMENT: request * payload.width, LANE: lane}
             active = evaluate(valid & scope.lanes, values) & (wave * target.wave_size + lane < scope.threads)
-            starts = np.where(active, evaluate(offset, values) * item + 0 * request, _IDLE).reshape(-1, lane.size)
+            starts = np.where(active, evaluate(offset, values) * item + 0 * request, IDLE).reshape(-1, lane.size)
             width, is_load = payload.width * item, isinstance(payload, ops.Load) and not payload.as_matrices
-            passes, ideal = _bank_passes(starts, width, target.banks, is_load)
+            passes, ideal = bank_passes(starts, width, target.banks, is_load)
             row = int(np.argmax(passes / np.maximum(ideal, 1)))
             yield _Request(graph, op, buffer, starts[row], width, int(passes[row]), int(ideal[row]), is_load)
         for role in ("lhs", "rhs"):
             if isinstance(descriptor := getattr(payload, role, None), MatrixDescriptor):
                 item, lines = target.instruction(payload.instruction).dtype.bytes, np.arange(_MATRIX_LINES)
                 starts = descriptor.addresses(0, item, *((0, lines) if descriptor.transposed else (lines, 0)))
-                passes, ideal = _bank_passes(starts[None], CHUNK, target.banks, is_load=False)
+                passes, ideal = bank_passes(starts[None], CHUNK, target.banks, is_load=False)
                 yield _Request(graph, op, graph.mapper.need(op, role), starts, CHUNK, int(passes[0]), int(ideal[0]))
 
 
@@ -136,10 +136,10 @@ def _colours(count: int) -> list[str]:
 
 
 def _plot_tile(axes: Any, request: _Request) -> None:
-    graph, starts = request.graph, request.starts[request.starts != _IDLE]
+    graph, starts = request.graph, request.starts[request.starts != IDLE]
     addresses, count = byte_addresses(Indexer(graph), request.buffer), target_of(graph).banks.count
     touched = np.isin(addresses, starts[:, None] + np.arange(request.width))
-    paint(axes, addresses // _WORD, _colours(count))
+    paint(axes, addresses // WORD, _colours(count))
     edges = np.argwhere(np.diff(touched, axis=1, prepend=False, append=False)).reshape(-1, 2, 2)
     outline(axes, [(left, row, right - left, 1) for (row, left), (_, right) in edges], edgecolor=INK, zorder=3)
     ends = np.argwhere(touched).max(0, initial=0) + 1
@@ -149,7 +149,7 @@ def _plot_tile(axes: Any, request: _Request) -> None:
 
 
 def _plot_passes(axes: Any, request: _Request, height: int) -> None:
-    count, words = target_of(request.graph).banks.count, max(1, request.width // _WORD)
+    count, words = target_of(request.graph).banks.count, max(1, request.width // WORD)
     cells, colours = request.stacked(), _colours(count)
     grid = np.full((height, count), count)
     for (row, bank), lanes in cells.items():

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from kgraph.analysis.report import Analysis, _by_label
+from kgraph.analysis.report import Analysis, by_label
 from kgraph.errors import KGraphError
 from kgraph.passes import History
 from kgraph.planning.plan import Plan
@@ -71,8 +71,8 @@ def analysis_html(analysis: Analysis, link: Callable[[int], Any] = str) -> Html:
         if roofline
         else ("no totals", f"{', '.join(analysis.unbound)} have no values; accesses take each to be 1024"),
     ]
-    totals = _by_label(analysis.totals) if analysis.totals else {}
-    costs = [(name, totals.get(name, ""), tag("code", str(x))) for name, x in _by_label(analysis.formulas).items()]
+    totals = by_label(analysis.totals) if analysis.totals else {}
+    costs = [(name, totals.get(name, ""), tag("code", str(x))) for name, x in by_label(analysis.formulas).items()]
     accesses = [
         (
             joined("store " if access.is_store else "load ", link(access.op)),

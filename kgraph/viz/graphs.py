@@ -10,7 +10,7 @@ import pydot
 
 from kgraph.errors import ArgumentError
 from kgraph.graph import dims, edges, ops
-from kgraph.graph.effects import _SHARED_BY_CHAINS, chain
+from kgraph.graph.effects import SHARED_BY_CHAINS, chain
 from kgraph.graph.expr import TRUE
 from kgraph.graph.indexing import Indexer, positions
 from kgraph.graph.kernel import KernelGraph
@@ -97,7 +97,7 @@ def _add_chains(sheet: Sheet, graph: KernelGraph) -> None:
     coordinates, chains = graph.coordinates, nx.utils.UnionFind()
     for edge in coordinates.find(edges.IndexEdge):
         ends = coordinates.neighbours(edge)
-        chains.union(edge, *(end for end in ends if not isinstance(coordinates[end], _SHARED_BY_CHAINS)))
+        chains.union(edge, *(end for end in ends if not isinstance(coordinates[end], SHARED_BY_CHAINS)))
     for number, tags in enumerate(sorted(map(sorted, chains.to_sets()), reverse=True)):  # the last is on top
         sheet.elements(graph, coordinates, sheet.picture, tags, f"chain{number}")
     sheet.notes.append(

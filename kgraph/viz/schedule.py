@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from kgraph.analysis.costs import _amounts
+from kgraph.analysis.costs import amounts_of
 from kgraph.analysis.dataflow import Dataflow
 from kgraph.analysis.scopes import Scopes
 from kgraph.dtypes import DType
@@ -126,7 +126,7 @@ class Schedule:
         target, scope = target_of(self.graph), self._scopes.of[op]
         amounts, instruction = Counter[str](), getattr(self.graph.control[op], "instruction", None)
         operands = target.instruction(instruction).dtype if instruction else DType.F16
-        for name, amount in _amounts(self._indexer, op, scope):
+        for name, amount in amounts_of(self._indexer, op, scope):
             amounts[name] += amount
         times = {
             "matrix": amounts.pop("matrix", 0) / (target.rates.on_matrix_units(operands) or 1),

@@ -15,7 +15,7 @@ from kgraph.errors import ArgumentError
 from kgraph.graph import dims, ops
 from kgraph.graph.kernel import KernelGraph
 from kgraph.graph.parameters import MULTIPROCESSORS
-from kgraph.sim.examples import _steers, example_sizes
+from kgraph.sim.examples import example_sizes, steers
 from kgraph.targets import target_of
 from kgraph.viz.charts import Chart, outline
 from kgraph.viz.dot import printable
@@ -90,7 +90,7 @@ def _simulated(
 ) -> tuple[Schedule, dict[str, Any]]:
     parameters = graph.kernel.parameters
     for name in (p.name for p in parameters if p.is_tensor and p.is_read and p.dtype.kind == "int"):
-        if name not in given and _steers(graph, name):
+        if name not in given and steers(graph, name):
             raise ArgumentError(f"{name} holds lengths or indices, so a timeline needs its array: {name}=...")
     shapes = {p.name: np.shape(given[p.name]) for p in parameters if p.is_tensor and p.name in given}
     values = _small_sizes(kernel, graph)
