@@ -286,3 +286,10 @@ def test_users_kernels_get_the_same_passes(random, target):
     scores = random(9, 1000) * 10
     assert_close(kg.plan(programs.softmax(4, 256), target)(scores), programs.softmax_reference(scores))
     passes.default_pipeline(target).check(programs.causal_attention(64, 64))
+
+
+def test_a_buffer_keeps_its_arrangement_once_copies_count_on_it():
+    pipeline = passes.default_pipeline().without("swizzle_shared")
+    history = kg.plan(kg.Gemm(64, 64, 64), "sm_80", num_stages=1, pipeline=pipeline).stages[0].history
+    with pytest.raises(kg.KGraphError, match="rearrange it before pipeline_copies"):
+        passes.pad_shared(history["pipeline_copies"], buffer="a_shared")

@@ -27,7 +27,10 @@ def _plain_buffers(graph: KernelGraph, handle: Handle | None) -> dict[int, int]:
             return "is already padded, swizzled or a ring, or has one element"
         if graph.coordinates[buffer].offset is not None:
             return "already has its address"
-        copied = any(isinstance(graph.control[link.op], ops.BulkCopy) for link in graph.mapper.of_dimension(buffer))
+        users = [graph.control[link.op] for link in graph.mapper.of_dimension(buffer)]
+        if any(isinstance(op, ops.LoadTileAsync) for op in users):
+            return "is laid out for its asynchronous copies; rearrange it before pipeline_copies"
+        copied = any(isinstance(op, ops.BulkCopy) for op in users)
         return "is laid out for the copy engine; rearrange it before select_bulk_copies" if copied else None
 
     if handle is not None:
