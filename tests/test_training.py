@@ -1,6 +1,7 @@
 import json
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -37,7 +38,7 @@ def measure(path, problems, hardware=GPU, places=None):
 
 @pytest.fixture(autouse=True)
 def no_gpu(monkeypatch):
-    monkeypatch.setattr("kgraph.planning.tuning.ranker._gpu_present", lambda: None)
+    monkeypatch.setattr("kgraph.runtime.driver.gpu_present", lambda: None)
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +90,8 @@ def test_unmeasured_and_failed_picks_show(tmp_path):
 def test_other_hardware_is_refused(trained, databases, tmp_path, monkeypatch):
     other = replace(GPU, device="NVIDIA H200")
     path = measure(tmp_path / "t.db", PROBLEMS[:1], other)
-    monkeypatch.setattr("kgraph.planning.tuning.ranker._gpu_present", lambda: other)
+    h200 = SimpleNamespace(name=other.device, target="sm_90", multiprocessors=132, runs=lambda target: True)
+    monkeypatch.setattr("kgraph.runtime.driver.gpu_present", lambda: h200)
     for refused in (
         lambda: tuning.evaluate(path, trained.ranker),
         lambda: tuning.train([databases[0], path]),

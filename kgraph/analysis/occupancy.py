@@ -64,7 +64,9 @@ def estimate_registers(flow: Dataflow, indexer: Indexer) -> int:
         nonlocal peak
         for op in reversed(section):
             payload, (reads, writes) = control[op], flow.effects[op]
-            peak = max(peak, sum(words.get(tag, 0) for tag in live | writes))
+            singly = isinstance(payload, ops.Load) and payload.width == 1  # each element lands in its own register
+            landing = {t: TileLayout(indexer, t).registers for t in writes if singly and t in words}
+            peak = max(peak, sum(landing.get(tag) or words.get(tag, 0) for tag in live | writes))
             if isinstance(payload, ops.ForLoopOp | ops.DoWhileOp):
                 live = through(control.section(op), live | through(control.section(op), frozenset()))
             elif isinstance(payload, ops.Parallel):

@@ -17,9 +17,10 @@ from kgraph.runtime.driver import chosen_target
 Problem = Gemm | Conv
 
 
-def candidates(problem: Problem, target: str | None = None) -> Space:
-    """Every kernel that `kg.plan` would consider."""
+def candidates(problem: Problem, target: str | None = None, multiprocessors: int | None = None) -> Space:
+    """Every kernel that `kg.plan` would consider, here or on a GPU of that many multiprocessors."""
     hardware = chosen_target(target)
+    hardware = hardware.with_multiprocessors(multiprocessors or hardware.multiprocessors)
     work = gemm.workload(problem, hardware) if isinstance(problem, Gemm) else conv.workload(problem, hardware)
     return space_of(work, hardware, Forced())
 

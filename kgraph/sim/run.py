@@ -73,7 +73,8 @@ def run(
     written = [tensor for tensor in launch.tensors.values() if tensor.parameter.is_written]
     for tensor in written if finished else ():
         _check_written(launch, tensor)
-    results = {t.parameter.name: t.elements(t.values).astype(t.parameter.dtype.numpy, order="C") for t in written}
+    with np.errstate(invalid="ignore"):  # a workspace may hold any bits
+        results = {t.parameter.name: t.elements(t.values).astype(t.parameter.dtype.numpy, order="C") for t in written}
     return results, Findings(launch.findings.values())
 
 

@@ -57,7 +57,7 @@ def binary_of(problem: Problem, kernel: str) -> Hashable:
 
 
 def space(problem: Problem, hardware: Hardware) -> Space:
-    return candidates(problem, hardware.target)
+    return candidates(problem, hardware.target, hardware.multiprocessors)
 
 
 def plan(problem: Problem, kernel: str, hardware: Hardware) -> Plan:
