@@ -12,9 +12,11 @@ from attention_cases import Case, random_fields
 from conftest import Simulator
 from conv_cases import DIRECTIONS, random_problem, run
 from programs import assert_close, wide
+from typer.testing import CliRunner
 
 import kgraph as kg
 from kgraph import lang, passes
+from kgraph.cli import app
 from kgraph.errors import ArgumentError, LimitError, ToolError
 from kgraph.graph import ops
 from kgraph.graph.indexing import Indexer
@@ -222,6 +224,7 @@ def test_plans_fit_the_shared_memory_of_their_card(target):
     kib = {"sm_80": 163, "gfx950": 160, "gfx90a": 64, "gfx942": 64}.get(target, 99)
     plan = kg.plan(kg.Gemm(8192, 8192, 8192), target)
     assert target in plan.explain() and kg.analyze(plan.stages[0].graph).shared_bytes <= kib * 1024
+    assert "_s6" in kg.plan(plan.problem, target, num_stages=6).id
     with pytest.raises(LimitError, match=rf"(?s){target} has {kib} KiB.*num_stages=\d would fit"):
         kg.plan(plan.problem, target, tile=(128, 128, 64), num_stages=6)
 
@@ -293,3 +296,23 @@ def test_a_buffer_keeps_its_arrangement_once_copies_count_on_it():
     history = kg.plan(kg.Gemm(64, 64, 64), "sm_80", num_stages=1, pipeline=pipeline).stages[0].history
     with pytest.raises(kg.KGraphError, match="rearrange it before pipeline_copies"):
         passes.pad_shared(history["pipeline_copies"], buffer="a_shared")
+
+
+def test_a_stage_keeps_its_target_under_a_new_pipeline():
+    (stage,) = kg.plan(kg.Gemm(64, 64, 64), "gfx942", tile=(64, 64, 32)).stages
+    stage.pipeline = passes.default_pipeline().without("group_tiles")
+    assert "mfma" in stage.source()
+
+
+def test_the_commands_take_a_target(tmp_path):
+    kg.save(programs.softmax(), saved := tmp_path / "softmax.json")
+    lines = {
+        "gemm 64 64 64": "on gfx90a",
+        "conv 1 64 7 7 64 3 3": "on gfx90a",
+        "attention 1 1 32 64": "_ring",
+        f"analyze {saved}": "on gfx90a",
+        f"check {saved}": "no race",
+    }
+    for line, words in lines.items():
+        done = CliRunner().invoke(app, [*line.split(), "--target", "gfx90a"], catch_exceptions=False)
+        assert done.exit_code == 0 and words in done.stdout, done.output

@@ -25,7 +25,7 @@ from kgraph.runtime.arrays import CPU, describe, library_of
 from kgraph.runtime.driver import chosen_target
 from kgraph.sim.findings import CheckError, Finding
 from kgraph.sim.run import MAX_SECONDS, run
-from kgraph.targets import TARGETS, get_target
+from kgraph.targets import get_target
 
 
 def simulate(
@@ -79,8 +79,7 @@ def _checked(graph: Any) -> KernelGraph:
 
 def _target_name(target: str | None, pipeline: Pipeline | None) -> str | None:
     """The one that was asked for, or else the one that the pipeline names."""
-    named = (step.options.get("target") for step in pipeline or () if step.name == "specialize")
-    return next(named, None) if target is None else target
+    return pipeline._target if target is None and isinstance(pipeline, Pipeline) else target
 
 
 def pipeline_for(
@@ -181,12 +180,11 @@ def plan_attention(
         and all(isinstance(side, int) and 0 < side <= 256 for side in tile)
     ):
         raise ArgumentError(f"attention's tile is (queries, keys), each from 1 to 256; not {tile!r}")
-    hardware = chosen_target(
-        _target_name(target, pipeline) or (problem.gfx_arch if problem.gfx_arch in TARGETS else None)
-    )
-    hardware.instructions_for(variant_of(problem).operand_dtype, checked_instruction(instruction))
 
     def adapt(schedule: Pipeline) -> Pipeline:
-        return pipeline_for(hardware.name, num_stages, pipeline or schedule, instruction)
+        return pipeline_for(schedule._target, num_stages, pipeline or schedule, instruction)
 
-    return fmha.Dispatcher(fmha.BuiltinRegistry(tile, adapt, hardware.name), hardware.multiprocessors).plan(problem)
+    registry = fmha.BuiltinRegistry(tile, adapt, _target_name(target, pipeline))
+    hardware = registry._target_for(problem)
+    hardware.instructions_for(variant_of(problem).operand_dtype, checked_instruction(instruction))
+    return fmha.Dispatcher(registry, hardware.multiprocessors).plan(problem)

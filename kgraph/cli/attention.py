@@ -19,6 +19,7 @@ def attention(
     window: Annotated[tuple[int, int], Option(help="With a mask: LEFT RIGHT; -1 is open.")] = (-1, 0),
     num_splits: Annotated[int, Option(help="Split the keys this many ways; 0 chooses.")] = 1,
     backward: Annotated[bool, Option("--backward", help="Plan the backward pass, without running it.")] = False,
+    target: Annotated[str | None, Option(help="The hardware to plan for.")] = None,
     save: Annotated[Path | None, Option(help="Write the plan to this file, for check, analyze and emit.")] = None,
     run: Annotated[bool, Option(help="With --no-run, only plan.")] = True,
     as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
@@ -38,7 +39,7 @@ def attention(
         "num_splits": num_splits,
     }
     problem = kg.Attention(**fields)
-    plan = kg.plan(problem)
+    plan = kg.plan(problem, target)
     if save:
         kg.save(plan, save)
     heading = f"attention {batch} x {heads}/{problem.nhead_k} x {length}/{problem.seqlen_k} x {dim}, {dtype}, {masked}"

@@ -30,6 +30,7 @@ def conv(
     db: Annotated[list[Path] | None, Option(help="A MIOpen find-db or perf-db, as text. May be repeated.")] = None,
     identifier: Annotated[str | None, Option("--id", help="Force the kernel, as an earlier plan printed it.")] = None,
     split_k: Annotated[int | None, Option(help="Force the number of splits of K.")] = None,
+    target: Annotated[str | None, Option(help="The hardware to plan for.")] = None,
     run: Annotated[
         bool, Option("--run/--no-run", help="Run each on the GPU, or else in the simulator, and check it.")
     ] = False,
@@ -40,6 +41,7 @@ def conv(
     from kgraph.cli.conv_reports import planned, print_reports, report
     from kgraph.planning.conv import Database
     from kgraph.planning.gemm.choice import Wishes
+    from kgraph.runtime.driver import chosen_target
 
     options = {"stride": stride, "padding": padding, "dilation": dilation, "output_padding": output_padding}
     options |= {"direction": direction, "layout": layout, "dtype": dtype}
@@ -47,9 +49,10 @@ def conv(
     asked = questions(problem, {name: value for name, value in given.items() if value is not None})
     database = Database(*db) if db else None
     asked.errors += [] if database is None else database.errors
+    target = chosen_target(target).name
     wishes, reports = Wishes(split_k=split_k, id=identifier), []
     for each, places in asked.problems.items():
-        reports.append(report(each, places, database) | planned(each, wishes, run))
+        reports.append(report(each, places, database) | planned(each, target, wishes, run))
         if refusal := reports[-1].get("refused"):
             asked.errors.append(f"{places[0] if places else each}: {refusal}")
     print_reports(reports, asked, as_json)

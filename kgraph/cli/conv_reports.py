@@ -33,11 +33,11 @@ def report(problem: Conv, places: list[str], database: Database | None) -> dict[
     return found
 
 
-def planned(problem: Conv, wishes: Wishes, run: bool) -> dict[str, Any]:
+def planned(problem: Conv, target: str, wishes: Wishes, run: bool) -> dict[str, Any]:
     """No kernel is built unless it is run, so a long log is quick. A refusal is a part of the report."""
     found: dict[str, Any] = {}
     try:
-        plan = plan_problem(problem, None, wishes)
+        plan = plan_problem(problem, target, wishes)
         found["plan"] = {"id": plan.id, "stages": [stage.name for stage in plan.stages]}
         found["plan"] |= {
             "workspace_bytes": plan.workspace.total_bytes,

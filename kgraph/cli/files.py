@@ -15,6 +15,7 @@ InputOptions = Annotated[
     list[str] | None, Option("--input", metavar="NAME=X", help="A .npy file for a tensor, or a scalar's value.")
 ]
 StageNumber = Annotated[int | None, Option("--stage", help="Only this stage of a plan, counting from 0.")]
+TargetName = Annotated[str | None, Option(help="The hardware to lower a tile-level graph for.")]
 AsJson = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 
 
@@ -25,12 +26,13 @@ def check(
     size: SizeOptions = None,
     inputs: InputOptions = None,
     orders: Annotated[int, Option(help="How many shuffled orders to run, besides program order.")] = 1,
+    target: TargetName = None,
     as_json: AsJson = False,
 ) -> None:
     """Look for races and bad accesses, on small random inputs. A tile program is checked after each pass."""
     from kgraph.cli.saved import Saved, check_stage, read_inputs, read_sizes
 
-    saved = Saved(file, pipeline, stage)
+    saved = Saved(file, pipeline, stage, target)
     sizes, given = read_sizes(size or (), saved.symbols()), read_inputs(inputs or (), saved.stages)
     verdicts = [check_stage(saved, each, given, sizes, orders) for each in saved.stages]
     print(json.dumps([vars(verdict) for verdict in verdicts], indent=2) if as_json else "\n".join(map(str, verdicts)))
@@ -43,13 +45,14 @@ def analyze(
     pipeline: PipelineFile = None,
     stage: StageNumber = None,
     size: SizeOptions = None,
+    target: TargetName = None,
     as_json: AsJson = False,
 ) -> None:
     """Print FLOPs, bytes, registers, occupancy, the roofline, and each access's conflicts and coalescing."""
     from kgraph.analysis.report import analyze_kernel, size_names
     from kgraph.cli.saved import Saved, analysis_record, read_sizes
 
-    saved = Saved(file, pipeline, stage)
+    saved = Saved(file, pipeline, stage, target)
     sizes = saved.sizes | read_sizes(size or (), saved.symbols())
     reports = [
         analyze_kernel(each.graph, {name: sizes[name] for name in size_names(each.graph) & sizes.keys()})
@@ -65,7 +68,7 @@ def emit(
     output: Annotated[
         Path | None, Option("--output", "-o", help="Write the source here, and not to the screen.")
     ] = None,
-    target: Annotated[str | None, Option(help="The hardware to lower a tile-level graph for.")] = None,
+    target: TargetName = None,
     main: Annotated[
         bool, Option("--main", help="Add a main that checks and times the kernels, at --size and with --input.")
     ] = False,

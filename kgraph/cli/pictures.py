@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from kgraph.cli.files import File, PipelineFile, SizeOptions, StageNumber
+from kgraph.cli.files import File, PipelineFile, SizeOptions, StageNumber, TargetName
 from kgraph.errors import ArgumentError
 
 _KINDS = ("graph", "diff", "address", "layout", "banks", "timeline", "tiles", "stages", "roofline")
@@ -89,7 +89,7 @@ def report(
     output: Annotated[Path | None, Option("--output", "-o", help="By default, the file's name with .html.")] = None,
     pipeline: PipelineFile = None,
     stage: StageNumber = None,
-    target: Annotated[str | None, Option(help="The hardware to lower a tile-level graph for.")] = None,
+    target: TargetName = None,
     size: SizeOptions = None,
 ) -> None:
     """Write one HTML page that works offline: why this kernel, each pass, the analyses and the source."""

@@ -163,6 +163,10 @@ class Pipeline:
     def unoptimised(self) -> Pipeline:
         return Pipeline(tuple(step for step in self.steps if not step.optimising))
 
+    @property
+    def _target(self) -> str | None:
+        return next((step.options.get("target") for step in self.steps if step.name == "specialize"), None)
+
     def _index(self, name: str) -> int:
         self._require(name)
         return [step.name for step in self.steps].index(name)

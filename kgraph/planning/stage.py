@@ -23,7 +23,8 @@ Program = KernelGraph | Callable[[], KernelGraph]
 class Stage:
     """`graph` is the thread-level graph that runs, edits included; `history` is the graph after each pass.
 
-    Assign to `graph`, at either level, or to `pipeline`, and the plan runs that from its next call.
+    Assign to `graph`, at either level, or to `pipeline`, and the plan runs that from its next call. A pipeline
+    that names no target keeps the stage's.
     A program given as a function, with its `parameters`, is built and lowered only when it is first needed.
     """
 
@@ -108,6 +109,8 @@ class Stage:
             raise ArgumentError(f"expected a passes.Pipeline, not {type(pipeline).__name__}")
         if program.kernel.level is ops.Level.THREAD:
             raise ArgumentError(f"stage {self.name} is already a thread-level graph, so no pipeline runs on it")
+        if self._pipeline._target and not pipeline._target and "specialize" in pipeline:
+            pipeline = pipeline.with_options("specialize", target=self._pipeline._target)
         self._start(program, pipeline)
 
     def source(self) -> str:

@@ -44,10 +44,15 @@ class Shape(NamedTuple):
 
 @lru_cache(256)
 def shapes(
-    target: Target, dtype: DType, stored_bytes: int, tile: Tile | None = None, instruction: Tile | None = None
+    target: Target,
+    dtype: DType,
+    stored_bytes: int,
+    tile: Tile | None = None,
+    instruction: Tile | None = None,
+    stages: int | None = None,
 ) -> Columns:
     """Every shape that fits; or, for a tile that is forced, its usual one."""
-    sizer = Sizer(target, dtype, stored_bytes, instruction)
+    sizer = Sizer(target, dtype, stored_bytes, instruction, stages)
     found = (
         sizer.with_stages(*tile)[:1] if tile else [s for s in sizer.fitting() if s.on_matrix_units or not instruction]
     )
@@ -72,6 +77,7 @@ class Sizer:
     dtype: DType
     stored_bytes: int
     instruction: Tile | None
+    forced_stages: int | None = None
 
     @cached_property
     def units(self) -> list[MatrixInstruction]:
@@ -119,6 +125,7 @@ class Sizer:
             registers = min(registers, target.registers // (resident * launched))  # the producer gives its own up
         else:
             useful = _MOST_COPIED_BY_THREADS if target.copy_widths else _MOST_THROUGH_REGISTERS
+            useful = max(useful, self.forced_stages or 0)
             depths, launched = list(range(max(1, min(budget // stage_bytes, useful)), 0, -1)), threads
             waiting = 0 if target.copy_widths else stage_bytes // (4 * threads)
             registers += sums // 2 + 2 * waiting  # the fragments; and the next tiles, with their addresses

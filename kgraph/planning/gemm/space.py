@@ -114,7 +114,7 @@ def _oriented(work: Workload, target: Target, forced: Forced, stored_bytes: int)
         table = _set(flipped if swapped else straight, tile_m=m, tile_n=n, swapped=swapped)
         yield _set(table, stages=forced.stages) if forced.stages else table
         return
-    table = shapes(target, work.dtype, stored_bytes, None, forced.instruction)
+    table = shapes(target, work.dtype, stored_bytes, None, forced.instruction, forced.stages)
     rows, columns = table["rows"], table["columns"]
     for swapped in (False, True):
         (height, width), across = (work.n, work.m) if swapped else (work.m, work.n), work.a if swapped else work.b
