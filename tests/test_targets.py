@@ -316,3 +316,9 @@ def test_the_commands_take_a_target(tmp_path):
     for line, words in lines.items():
         done = CliRunner().invoke(app, [*line.split(), "--target", "gfx90a"], catch_exceptions=False)
         assert done.exit_code == 0 and words in done.stdout, done.output
+
+
+def test_a_buffer_that_has_its_address_does_not_grow_into_a_ring():
+    history = kg.plan(kg.Gemm(64, 64, 64), "sm_80").stages[0].history
+    with pytest.raises(passes.NotApplicable):
+        passes.pipeline_copies(passes.allocate_shared(history["assign_layouts"]), stages=2)

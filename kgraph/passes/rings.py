@@ -40,7 +40,8 @@ def innermost_fills(flow: Dataflow) -> dict[int, list[Fill]]:
     for store in flow.find(ops.StoreLDSTile) if flow.find(ops.TensorContraction) else ():
         try:
             load, loop = staged_load(flow, store), flow.parent[store]
-            if load and isinstance(graph.control[loop], ops.ForLoopOp):
+            can_grow = graph.coordinates[graph.mapper.need(store, dims.LDS)].offset is None
+            if load and can_grow and isinstance(graph.control[loop], ops.ForLoopOp):
                 CountedLoop(flow, loop)
                 addressing(flow, [load])
                 found[loop] += [Fill(load, store)] * (flow.readers[graph.mapper.need(load, dims.MacroTile)] == [store])
