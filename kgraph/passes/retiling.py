@@ -63,6 +63,8 @@ class _Retiler:
         )
         if len(loops) > 1 or (self.loop and (self.loop.start is not ZERO or self.loop.step != 1)):
             self.refuse("its loop does not simply count from 0")
+        if self.loop and self.indexer.size(number) not in map(self.indexer.resolve, (self.loop.stop, self.loop.count)):
+            self.refuse("its loop does not take every tile; retile it before peeling")
         links = nx.Graph(pair for op in self.flow.order for pair in self._aligned(op))
         seeds = [self._seed(op) for op in self.scope if any(number in e.refs for e in self._expressions(op))]
         if not seeds:
