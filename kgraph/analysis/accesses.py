@@ -137,11 +137,16 @@ def _distinct(values: np.ndarray) -> np.ndarray:
     return np.diff(ordered, axis=-1, prepend=IDLE) != 0
 
 
+def serving_order(lanes: int, width: int, banks: Banks, is_load: bool) -> np.ndarray:
+    if is_load and width == CHUNK and banks.wide_load_order:
+        return np.arange(lanes).reshape(-1, 8, 4)[:, banks.wide_load_order].ravel()
+    return np.arange(lanes)
+
+
 def bank_passes(starts: np.ndarray, width: int, banks: Banks, is_load: bool) -> tuple[np.ndarray, np.ndarray]:
     """A pass serves as many lanes as the banks could: twice as many, for a load whose lanes agree in pairs."""
     lanes, words = starts.shape[1], max(1, width // WORD)
-    if is_load and width == CHUNK and banks.wide_load_order:
-        starts = starts.reshape(-1, 8, 4)[:, banks.wide_load_order].reshape(starts.shape)
+    starts = starts[:, serving_order(lanes, width, banks, is_load)]
 
     def passes(group: int) -> tuple[np.ndarray, np.ndarray]:
         first = np.sort(starts.reshape(-1, group) // (words * WORD), axis=1)  # aligned, so its first bank says all

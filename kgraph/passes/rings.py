@@ -5,6 +5,7 @@ A trip fills the slot that the trip before it used, so one barrier a trip orders
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -36,19 +37,24 @@ class Fill(NamedTuple):
 
 def innermost_fills(flow: Dataflow) -> dict[int, list[Fill]]:
     """By loop: those that could run ahead, in the loops that have no other such loop inside."""
-    graph, found = flow.graph, defaultdict[int, list[Fill]](list)
+    found = defaultdict[int, list[Fill]](list)
     for store in flow.find(ops.StoreLDSTile) if flow.find(ops.TensorContraction) else ():
-        try:
-            load, loop = staged_load(flow, store), flow.parent[store]
-            can_grow = graph.coordinates[graph.mapper.need(store, dims.LDS)].offset is None
-            if load and can_grow and isinstance(graph.control[loop], ops.ForLoopOp):
-                CountedLoop(flow, loop)
-                addressing(flow, [load])
-                found[loop] += [Fill(load, store)] * (flow.readers[graph.mapper.need(load, dims.MacroTile)] == [store])
-        except (NotApplicable, PassError):
-            continue
-    outer = {op for loop, fills in found.items() if fills for op in flow.around(loop)}
-    return {loop: fills for loop, fills in found.items() if fills and loop not in outer}
+        with contextlib.suppress(NotApplicable, PassError):
+            if fill := _fill_that_can_run_ahead(flow, store):
+                found[flow.parent[store]].append(fill)
+    outer = {op for loop in found for op in flow.around(loop)}
+    return {loop: fills for loop, fills in found.items() if loop not in outer}
+
+
+def _fill_that_can_run_ahead(flow: Dataflow, store: int) -> Fill | None:
+    graph, load, loop = flow.graph, staged_load(flow, store), flow.parent[store]
+    if not load or not isinstance(graph.control[loop], ops.ForLoopOp):
+        return None
+    CountedLoop(flow, loop)  # refuses trips that cannot be counted
+    addressing(flow, [load])  # and addresses that depend on earlier trips
+    can_grow = graph.coordinates[graph.mapper.need(store, dims.LDS)].offset is None
+    is_only_stored = flow.readers[graph.mapper.need(load, dims.MacroTile)] == [store]
+    return Fill(load, store) if can_grow and is_only_stored else None
 
 
 def add_ring(graph: KernelGraph, loop: int, fills: list[Fill], stages: int) -> None:
@@ -63,7 +69,8 @@ class _Ring:
     def __init__(self, loop: CountedLoop, fills: list[Fill], stages: int) -> None:
         self.loop, self.flow, self.graph, self.fills, self.stages = loop, loop.flow, loop.graph, fills, stages
         self.buffers = [self.graph.mapper.need(fill.store, dims.LDS) for fill in fills]
-        widths = {fill: _copy_width(Indexer(self.graph), fill) for fill in fills}
+        indexer = Indexer(self.graph)
+        widths = {fill: _copy_width(indexer, fill) for fill in fills}
         self.copied = {fill: width for fill, width in widths.items() if width}
         self.held = [fill for fill in fills if not widths[fill]]
         self.slot = self.graph.coordinates.add(dims.VGPR(DType.I32, size=stages, name="slot"))

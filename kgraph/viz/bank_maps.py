@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from kgraph.analysis.accesses import IDLE, WORD, bank_passes, thread_address
+from kgraph.analysis.accesses import IDLE, WORD, bank_passes, serving_order, thread_address
 from kgraph.analysis.dataflow import Dataflow
 from kgraph.analysis.scopes import Scopes
 from kgraph.analysis.shared import byte_addresses
@@ -44,9 +44,8 @@ class _Request:
 
     def stacked(self) -> dict[tuple[int, int], list[int]]:
         """The lanes that are served in each pass, from each first bank. They go in groups, as the analysis has it."""
-        banks, words, lanes = target_of(self.graph).banks, max(1, self.width // WORD), np.arange(len(self.starts))
-        if self.is_load and self.width == CHUNK and banks.wide_load_order:
-            lanes = lanes.reshape(-1, 8, 4)[:, banks.wide_load_order].ravel()
+        banks, words = target_of(self.graph).banks, max(1, self.width // WORD)
+        lanes = serving_order(len(self.starts), self.width, banks, self.is_load)
         for size in (banks.count // words, 2 * banks.count // words):
             cells: dict[tuple[int, int], list[int]] = {}
             for group in np.split(lanes, range(size, len(lanes), size)):

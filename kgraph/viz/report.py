@@ -124,11 +124,12 @@ def _steps(stage: Stage) -> Iterator[tuple[str, str, KernelGraph]]:
 def _workbench(stage: Stage) -> Html:
     buttons, pictures, before = [], {}, None
     for number, (name, purpose, graph) in enumerate(_steps(stage)):
-        about = purpose if before is None else f"{purpose} ({Changes.between(before, graph)})"
+        changes: Changes | None = None if before is None else Changes.between(before, graph)
+        about = purpose if changes is None else f"{purpose} ({changes})"
         buttons.append(tag("li", tag("button", name, tag("span", class_="count"), data_about=about)))
         pictures[number, "program"] = graph_diagram(graph, "control")
         pictures[number, "change"] = diff_diagram(before, graph, name) if before else pictures[number, "program"]
-        if before is None or Changes.between(before, graph).coordinates:  # or else the page shows the last one
+        if changes is None or changes.coordinates:  # or else the page shows the last one
             pictures[number, "coordinates"] = graph_diagram(graph, "coordinates")
         before = graph
     with ThreadPoolExecutor(4) as pool:
