@@ -13,7 +13,7 @@ from random import Random
 
 import numpy as np
 
-from kgraph.bench import gemm
+from kgraph.bench import suites
 from kgraph.planning import tuning
 from kgraph.planning.conv import Conv, Direction
 from kgraph.planning.gemm import Gemm
@@ -43,7 +43,7 @@ def _sizes(random: Random) -> Iterator[tuple[int, int, int]]:
 def training_problems() -> list[Problem]:
     random, problems = Random(1), list[Problem]()
     taken = {(p.m, p.n, p.k) for p in tuning.read_shapes(TEST_SHAPES)}
-    taken.update(gemm.LARGE, gemm.SKINNY, gemm.RAGGED, gemm.FUSED)
+    taken.update(suites.LARGE, suites.SKINNY, suites.RAGGED, suites.FUSED)
     for m, n, k in _sizes(random):
         if (m, n, k) not in taken and m * n * k <= 2**38 and m * n <= 2**27:
             taken.add((m, n, k))

@@ -1,44 +1,34 @@
-"""Convolution beside cuDNN, in bf16 with channels last."""
+"""Convolution beside cuDNN, with its own search for the best algorithm."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 from kgraph.api.conv import convolve
-from kgraph.bench.timing import OURS, Measurement, check_close, random, side_by_side, torch_on_gpu
+from kgraph.bench.timing import OURS, Contest, random, torch_on_gpu
 from kgraph.planning.conv import Conv
-
-# Images, channels in, height and width, channels out, filter, stride, padding.
-LAYERS = [(128, 64, 56, 64, 3, 1, 1), (128, 128, 28, 128, 3, 1, 1), (128, 256, 14, 256, 3, 1, 1)]
-LAYERS += [(128, 256, 56, 512, 1, 2, 0), (128, 512, 7, 512, 3, 1, 1)]
 
 
 def _by_cudnn(problem: Conv, x: Any, w: Any, dy: Any) -> Any:
-    torch, (stride, padding) = torch_on_gpu(), (problem.stride, problem.padding)
+    torch, settings = torch_on_gpu(), (problem.stride, problem.padding, problem.dilation)
     if problem.direction == "forward":
-        return torch.nn.functional.conv2d(x, w, stride=stride, padding=padding)
+        return torch.nn.functional.conv2d(x, w, None, *settings, problem.groups)
     wanted = [problem.direction == "backward_data", problem.direction == "backward_weights", False]
-    gradients = torch.ops.aten.convolution_backward(dy, x, w, None, stride, padding, [1, 1], False, [0, 0], 1, wanted)
+    gradients = torch.ops.aten.convolution_backward(dy, x, w, None, *settings, False, [0, 0], problem.groups, wanted)
     return gradients[wanted.index(True)]
 
 
-def _layers(direction: str) -> Iterator[Measurement]:
+def contest(n: int, c: int, size: int, k: int, taps: int, stride: int, padding: int, **fields: Any) -> Contest:
+    """`fields` are those of `Conv`. By default it is forward, in bf16, with channels last."""
     torch = torch_on_gpu()
     torch.backends.cudnn.benchmark = True
-    for n, c, size, k, taps, stride, padding in LAYERS:
-        problem = Conv(n, c, k, size, taps, stride, padding, dtype="bf16", direction=direction, deterministic=True)
-        x, w, dy = tensors = [t.contiguous(memory_format=torch.channels_last) for t in random(*problem.shapes.values())]
-        inputs = {"forward": (x, w), "backward_data": (dy, w), "backward_weights": (x, dy)}[direction]
-        calls = {OURS: partial(convolve, problem, inputs, None, None), "cudnn": partial(_by_cudnn, problem, *tensors)}
-        workload = f"{n} x {c} x {size} x {size} to {k}, {taps} x {taps}" + f", stride {stride}" * (stride > 1)
-        check_close(workload, calls[OURS](), calls["cudnn"]().float())
-        seconds = side_by_side(calls)
-        for tensor in tensors:
-            tensor.normal_()
-        check_close(workload, calls[OURS](), calls["cudnn"]().float())
-        yield Measurement(workload, seconds, f"{problem.flops / seconds[OURS] / 1e12:.3g} TFLOP/s")
-
-
-forward, data, weights = (partial(_layers, way) for way in ("forward", "backward_data", "backward_weights"))
+    fields.setdefault("dtype", "bf16")
+    problem = Conv(n, c, k, size, taps, stride, padding, deterministic=True, **fields)
+    order = torch.channels_last if problem.layout[0] == "channels_last" else torch.contiguous_format
+    dense = random(*problem.shapes.values(), dtype=problem.dtype)
+    x, w, dy = tensors = [tensor.contiguous(memory_format=order) for tensor in dense]
+    inputs = {"forward": (x, w), "backward_data": (dy, w), "backward_weights": (x, dy)}[problem.direction]
+    calls = {OURS: partial(convolve, problem, inputs, None, None), "cudnn": partial(_by_cudnn, problem, *tensors)}
+    workload = f"{n} x {c} x {size} x {size} to {k}, {taps} x {taps}" + f", stride {stride}" * (stride > 1)
+    return Contest(workload, tensors, lambda: calls, calls["cudnn"], problem.flops)

@@ -1,65 +1,41 @@
-"""GEMM beside cuBLAS and Inductor. A is m x k and B is stored n x k, in bf16, summed in fp32."""
+"""GEMM beside cuBLAS and Inductor, summed in fp32."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 from kgraph.api.matmul import matmul
-from kgraph.bench.timing import OURS, Calls, Measurement, check_close, host_seconds, random, side_by_side, torch_on_gpu
-
-Shape = tuple[int, int, int]
-
-LARGE = [(2048, 2048, 2048), (4096, 4096, 4096), (8192, 8192, 8192), (8192, 14336, 4096)]
-LARGE += [(4096, 4096, 14336), (1536, 7168, 2304), (20480, 7168, 256)]
-SKINNY = [(1, 4096, 4096), (16, 1536, 7168), (64, 14336, 4096), (256, 256, 8192), (16384, 64, 1024)]
-RAGGED = [(1000, 1000, 1000), (4095, 4097, 4099), (2048, 50257, 768)]
-FUSED = [(8192, 3072, 768), (4096, 4096, 4096)]
+from kgraph.bench.timing import OURS, Calls, Contest, Measurement, check_close, host_seconds, random, torch_on_gpu
 
 
-def _measure(shape: Shape, inputs: list[Any], reference: Callable[..., Any], calls: Calls) -> Measurement:
-    """Check, time, and check again on fresh inputs: so a call cannot have kept anything from an earlier one."""
-    workload = " x ".join(map(str, shape))
-    check_close(workload, calls[OURS](), reference(*(x.float() for x in inputs)))
-    seconds = side_by_side(calls)
-    for x in inputs:
-        x.normal_()
-    check_close(workload, calls[OURS](), reference(*(x.float() for x in inputs)))
-    return Measurement(workload, seconds, f"{2 * shape[0] * shape[1] * shape[2] / seconds[OURS] / 1e12:.3g} TFLOP/s")
+def plain(m: int, n: int, k: int, dtype: str = "bf16", layout: str = "rc", target: str | None = None) -> Contest:
+    """`layout` says whether a and b are row-major or column-major."""
+    a, b = (
+        random(shape, dtype=dtype)[0] if order == "r" else random(shape[::-1], dtype=dtype)[0].T
+        for shape, order in zip(((m, k), (k, n)), layout, strict=True)
+    )
+    calls: Calls = {OURS: partial(matmul, a, b, target=target), "cublas": lambda: a @ b}
+    return Contest(f"{m} x {n} x {k}", (a, b), lambda: calls, lambda: a.float() @ b.float(), 2 * m * n * k)
 
 
-def _plain(shapes: Sequence[Shape], target: str | None = None) -> Iterator[Measurement]:
-    def product(a: Any, b: Any) -> Any:
-        return a @ b.T
-
-    for m, n, k in shapes:
-        a, b = random((m, k), (n, k))
-        calls = {OURS: partial(matmul, a, b.T, target=target), "cublas": partial(product, a, b)}
-        yield _measure((m, n, k), [a, b], product, calls)
-
-
-large, skinny, ragged = (partial(_plain, shapes) for shapes in (LARGE, SKINNY, RAGGED))
-large_for_sm_80 = partial(_plain, LARGE, "sm_80")
-
-
-def fused() -> Iterator[Measurement]:
+def fused(m: int, n: int, k: int) -> Contest:
     """gelu(A @ B.T + bias) + residual, with the erf form of GELU."""
     torch = torch_on_gpu()
 
     def eager(a: Any, b: Any, bias: Any, residual: Any) -> Any:
         return torch.nn.functional.gelu(torch.nn.functional.linear(a, b, bias)) + residual
 
-    for m, n, k in FUSED:
-        a, b, bias, residual = inputs = random((m, k), (n, k), (n,), (m, n))
-        compiled = torch.compile(eager, mode="max-autotune-no-cudagraphs", dynamic=False)
-        ours = partial(matmul, a, b.T, bias=bias, activation="gelu", residual=residual)
-        yield _measure(
-            (m, n, k),
-            inputs,
-            eager,
-            {OURS: ours, "eager": partial(eager, *inputs), "inductor": partial(compiled, *inputs)},
-        )
+    a, b, bias, residual = inputs = random((m, k), (n, k), (n,), (m, n))
+    calls = {
+        OURS: partial(matmul, a, b.T, bias=bias, activation="gelu", residual=residual),
+        "eager": partial(eager, *inputs),
+        "inductor": partial(torch.compile(eager, mode="max-autotune-no-cudagraphs", dynamic=False), *inputs),
+    }
+    return Contest(
+        f"{m} x {n} x {k}", inputs, lambda: calls, lambda: eager(*(x.float() for x in inputs)), 2 * m * n * k
+    )
 
 
 def host() -> Iterator[Measurement]:

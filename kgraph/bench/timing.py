@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kgraph.dtypes import as_dtype
 from kgraph.errors import ToolError, require
 
 Calls = Mapping[str, Callable[[], object]]
@@ -33,9 +34,36 @@ def torch_on_gpu() -> Any:
     return torch
 
 
-def random(*shapes: Sequence[int]) -> list[Any]:
+def random(*shapes: Sequence[int], dtype: str = "bf16") -> list[Any]:
     torch = torch_on_gpu()
-    return [torch.randn(*shape, device="cuda", dtype=torch.bfloat16) for shape in shapes]
+    return [torch.randn(*shape, device="cuda", dtype=getattr(torch, as_dtype(dtype).numpy.name)) for shape in shapes]
+
+
+@dataclass(frozen=True)
+class Contest:
+    """`calls` makes the contenders, and `expected` the right results, for what `inputs` hold at that time."""
+
+    workload: str
+    inputs: Sequence[Any]
+    calls: Callable[[], Calls]
+    expected: Callable[[], Any]
+    work: float
+    unit: str = "TFLOP/s"
+    tolerance: float = 5e-3
+
+    def measure(self) -> Measurement:
+        """Check, time, and check again on fresh inputs: so a call cannot have kept anything from an earlier one."""
+        self._check(calls := self.calls())
+        seconds = side_by_side(calls)
+        for x in self.inputs:
+            x.data.normal_()
+        self._check(self.calls())
+        return Measurement(self.workload, seconds, f"{self.work / seconds[OURS] / 1e12:.3g} {self.unit}")
+
+    def _check(self, calls: Calls) -> None:
+        results, expected = (x if isinstance(x, tuple) else (x,) for x in (calls[OURS](), self.expected()))
+        for result, reference in zip(results, expected, strict=True):
+            check_close(self.workload, result, reference.float(), self.tolerance)
 
 
 def side_by_side(calls: Calls, turns: int = 60) -> dict[str, float]:

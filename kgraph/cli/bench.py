@@ -2,29 +2,16 @@
 
 import json
 import statistics
+from functools import partial
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from kgraph.errors import ArgumentError
 
-_GPU_SUITES = (
-    "gemm-large",
-    "gemm-skinny",
-    "gemm-ragged",
-    "gemm-fused",
-    "attention",
-    "attention-backward",
-    "decode",
-    "conv",
-    "conv-data",
-    "conv-weights",
-    "gemm-sm80",
-    "attention-sm80",
-    "attention-backward-sm80",
-    "host",
-)
-_HELP = f"""Any of {", ".join(_GPU_SUITES)} (the default is all of those), and counters.
+_HELP = """By default, all those that time a GPU: gemm-large, gemm-skinny, gemm-ragged, gemm-fused, attention,
+attention-backward, decode, conv, conv-data, conv-weights, models-gemm, models-attention, models-conv, gemm-sm80,
+attention-sm80, attention-backward-sm80 and host. counters needs Nsight Compute too.
 These need no GPU: toolchain, features, choosing, scaling, pictures."""
 
 
@@ -36,26 +23,22 @@ def bench(
     from rich.console import Console
     from rich.table import Table
 
-    from kgraph.bench import attention, conv, gemm
     from kgraph.bench.choosing import choosing
     from kgraph.bench.counters import counters
     from kgraph.bench.features import features
+    from kgraph.bench.gemm import host
     from kgraph.bench.pictures import pictures
     from kgraph.bench.scaling import scaling
+    from kgraph.bench.suites import SUITES, measure
     from kgraph.bench.toolchain import toolchain
 
-    runners: dict[str, Any] = {"gemm-large": gemm.large, "gemm-skinny": gemm.skinny, "gemm-ragged": gemm.ragged}
-    runners |= {"gemm-fused": gemm.fused, "host": gemm.host, "toolchain": toolchain, "features": features}
-    runners |= {"attention": attention.forward, "attention-backward": attention.backward, "decode": attention.decode}
-    runners |= {"conv": conv.forward, "conv-data": conv.data, "conv-weights": conv.weights}
-    runners |= {"gemm-sm80": gemm.large_for_sm_80, "attention-sm80": attention.forward_for_sm_80}
-    runners |= {"attention-backward-sm80": attention.backward_for_sm_80}
-    listings: dict[str, Any] = {"choosing": choosing, "counters": counters, "scaling": scaling}  # these have no peer
-    listings["pictures"] = pictures
+    on_gpu = {name: partial(measure, name) for name in SUITES} | {"host": host}
+    runners: dict[str, Any] = on_gpu | {"toolchain": toolchain, "features": features}
+    listings: dict[str, Any] = {"choosing": choosing, "counters": counters, "scaling": scaling, "pictures": pictures}
     if unknown := [name for name in suites or () if name not in runners | listings]:
         raise ArgumentError(f"no benchmark is called {', '.join(unknown)}; choose from {', '.join(runners | listings)}")
     report: dict[str, Any] = {}
-    for name in suites or _GPU_SUITES:
+    for name in suites or on_gpu:
         if name in listings:
             rows = report[name] = list(listings[name]())
             table = Table(*rows[0], box=None)

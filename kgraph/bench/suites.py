@@ -1,0 +1,107 @@
+"""The workloads on which kgraph is timed beside its peers on a GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from kgraph.bench import attention, conv, gemm
+from kgraph.bench.timing import Contest, Measurement
+
+Entry = Callable[[], Contest]
+
+# m, n and k.
+LARGE = [(2048, 2048, 2048), (4096, 4096, 4096), (8192, 8192, 8192), (8192, 14336, 4096)]
+LARGE += [(4096, 4096, 14336), (1536, 7168, 2304), (20480, 7168, 256)]
+SKINNY = [(1, 4096, 4096), (16, 1536, 7168), (64, 14336, 4096), (256, 256, 8192), (16384, 64, 1024)]
+RAGGED = [(1000, 1000, 1000), (4095, 4097, 4099), (2048, 50257, 768)]
+FUSED = [(8192, 3072, 768), (4096, 4096, 4096)]
+# Batch, heads, length, head dimension, and whether it is causal.
+_PREFILL = [(8, 16, 2048, 128, False), (8, 16, 2048, 128, True), (2, 16, 8192, 128, False), (2, 16, 8192, 128, True)]
+_PREFILL += [(4, 32, 4096, 64, True)]
+_DECODE = [(1, 32, 32768, 128), (32, 32, 4096, 128)]
+# Images, channels in, height and width, channels out, filter, stride, padding.
+_LAYERS = [(128, 64, 56, 64, 3, 1, 1), (128, 128, 28, 128, 3, 1, 1), (128, 256, 14, 256, 3, 1, 1)]
+_LAYERS += [(128, 256, 56, 512, 1, 2, 0), (128, 512, 7, 512, 3, 1, 1)]
+
+
+def _each(contest: Callable[..., Contest], shapes: list[Any], **settings: Any) -> list[Entry]:
+    return [partial(contest, *shape, **settings) for shape in shapes]
+
+
+def _layer(name: str, contest: Callable[..., Contest], *shape: int, **settings: Any) -> Entry:
+    def entry() -> Contest:
+        made = contest(*shape, **settings)
+        return replace(made, workload=f"{name}: {made.workload}, {settings['dtype']}, {settings['layout']}")
+
+    return entry
+
+
+_MODEL_PRODUCTS = [
+    _layer("Llama 3 8B, QKV", gemm.plain, 2048, 6144, 4096, dtype="f16", layout="rc"),
+    _layer("Llama 3 8B, down, decoding", gemm.plain, 8, 4096, 14336, dtype="f16", layout="rc"),
+    _layer("Llama 3 8B, logits", gemm.plain, 32, 128256, 4096, dtype="bf16", layout="rc"),
+    _layer("Llama 3 70B, an eighth of gate", gemm.plain, 512, 3584, 8192, dtype="f16", layout="rc"),
+    _layer("Llama 2 7B, up, dx", gemm.plain, 4096, 4096, 11008, dtype="f16", layout="rr"),
+    _layer("Llama 2 7B, up, dw", gemm.plain, 11008, 4096, 4096, dtype="bf16", layout="cr"),
+    _layer("GPT-2 medium, MLP", gemm.plain, 1024, 4096, 1024, dtype="f16", layout="rr"),
+    _layer("GPT-2, logits, dw", gemm.plain, 50257, 768, 4096, dtype="f16", layout="cr"),
+    _layer("BERT, MLP, dw", gemm.plain, 768, 3072, 16384, dtype="f16", layout="cr"),
+    _layer("ViT-B/16, MLP", gemm.plain, 12608, 768, 3072, dtype="f16", layout="rc"),
+    _layer("Mixtral, one expert", gemm.plain, 300, 14336, 4096, dtype="bf16", layout="rr"),
+    _layer("DeepSeek-V3, router", gemm.plain, 4096, 256, 7168, dtype="bf16", layout="rc"),
+    _layer("LoRA, rank 16", gemm.plain, 4096, 16, 4096, dtype="f16", layout="rr"),
+    _layer("Whisper large, MLP", gemm.plain, 1500, 5120, 1280, dtype="f16", layout="cc"),
+]
+_attention = partial(_layer, dtype="f16", layout="bshd")
+_MODEL_ATTENTION = [
+    _attention("Llama 3 8B", attention.contest, 1, 32, 4096, 128, True, kv_heads=8),
+    _attention("Llama 3 8B, backward", attention.contest, 1, 32, 4096, 128, True, kv_heads=8, backward=True),
+    _attention("GPT-2", attention.contest, 8, 12, 1024, 64, True),
+    _attention("BERT", attention.contest, 32, 12, 512, 64),
+    _attention("BERT, backward", attention.contest, 32, 12, 512, 64, backward=True),
+    _attention("ViT-B/16", attention.contest, 64, 12, 197, 64),
+    _attention("SDXL, cross", attention.contest, 2, 10, 77, 64, queries=4096),
+    _attention("Phi-3 mini", attention.contest, 1, 32, 2048, 96, True),
+    _attention("Gemma 7B", attention.contest, 1, 16, 4096, 256, True, dtype="bf16"),
+    _attention("Llama 2 7B, decoding", attention.contest, 8, 32, 2048, 128, queries=1),
+    _attention("Qwen2 7B, decoding", attention.contest, 16, 28, 8192, 128, kv_heads=4, queries=1, layout="bhsd"),
+]
+_convolution = partial(_layer, dtype="f16", layout="NHWC")
+_MODEL_CONVOLUTIONS = [
+    _convolution("ResNet-50, stem", conv.contest, 64, 3, 224, 64, 7, 2, 3),
+    _convolution("ResNet-50, reduce", conv.contest, 64, 1024, 14, 256, 1, 1, 0),
+    _convolution("ResNet-50, stage 2", conv.contest, 64, 128, 56, 128, 3, 2, 1, layout="NCHW"),
+    _convolution("VGG-16, dx", conv.contest, 32, 256, 56, 256, 3, 1, 1, direction="backward_data", layout="NCHW"),
+    _convolution("Stable Diffusion, UNet", conv.contest, 2, 320, 64, 320, 3, 1, 1),
+    _convolution("Stable Diffusion, UNet, dw", conv.contest, 8, 640, 32, 640, 3, 1, 1, direction="backward_weights"),
+    _convolution("Stable Diffusion, VAE", conv.contest, 1, 128, 512, 128, 3, 1, 1, dtype="bf16"),
+    _convolution("YOLOv8s, second layer", conv.contest, 16, 32, 320, 64, 3, 2, 1),
+    _convolution("ViT-B/16, patches", conv.contest, 64, 3, 224, 768, 16, 16, 0, layout="NCHW"),
+    _convolution("MobileNetV2, depthwise", conv.contest, 64, 144, 56, 144, 3, 1, 1, groups=144),
+]
+
+SUITES = {
+    "gemm-large": _each(gemm.plain, LARGE),
+    "gemm-skinny": _each(gemm.plain, SKINNY),
+    "gemm-ragged": _each(gemm.plain, RAGGED),
+    "gemm-fused": _each(gemm.fused, FUSED),
+    "attention": _each(attention.contest, _PREFILL),
+    "attention-backward": _each(attention.contest, _PREFILL, backward=True),
+    "decode": _each(attention.contest, _DECODE, kv_heads=8, queries=1),
+    "conv": _each(conv.contest, _LAYERS),
+    "conv-data": _each(conv.contest, _LAYERS, direction="backward_data"),
+    "conv-weights": _each(conv.contest, _LAYERS, direction="backward_weights"),
+    "models-gemm": _MODEL_PRODUCTS,
+    "models-attention": _MODEL_ATTENTION,
+    "models-conv": _MODEL_CONVOLUTIONS,
+    "gemm-sm80": _each(gemm.plain, LARGE, target="sm_80"),
+    "attention-sm80": _each(attention.contest, _PREFILL, target="sm_80"),
+    "attention-backward-sm80": _each(attention.contest, _PREFILL, backward=True, target="sm_80"),
+}
+
+
+def measure(suite: str) -> Iterator[Measurement]:
+    return (entry().measure() for entry in SUITES[suite])
