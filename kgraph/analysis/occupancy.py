@@ -8,7 +8,9 @@ from kgraph.analysis.dataflow import Dataflow
 from kgraph.graph import dims, edges, ops
 from kgraph.graph.expr import FALSE, TRUE
 from kgraph.graph.indexing import Indexer
+from kgraph.graph.kernel import KernelGraph
 from kgraph.graph.layouts import TileLayout
+from kgraph.targets import target_of
 from kgraph.targets.records import Target
 
 REGISTERS_FOR_ADDRESSES = 24
@@ -44,6 +46,13 @@ def launch_registers(target: Target, threads: int) -> int:
     """The most that each of these threads can be launched with."""
     step = target.multiprocessor.register_step
     return min(target.registers_per_thread, target.registers // threads // step * step)
+
+
+def register_limit(graph: KernelGraph) -> int:
+    """The most that any of a kernel's threads may use."""
+    target, kernel = target_of(graph), graph.kernel
+    roles = [graph.control[role].registers or 0 for role in graph.control.find(ops.Role)]
+    return min(target.registers_per_thread, max([target.registers // kernel.resident // (kernel.threads or 1), *roles]))
 
 
 def words_of(indexer: Indexer, tile: int) -> int:

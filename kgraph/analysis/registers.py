@@ -25,10 +25,10 @@ class RegisterMaps:
         graph, payload = self._graph, self._graph.control[op]
         dest = self.layout(own_tile(graph, op))
         place = list(dest.position[::-1] if isinstance(payload, ops.Transpose) else dest.position)
-        if isinstance(payload, ops.Slice):
+        if isinstance(payload, ops.Slice | ops.Insert):
             place = [index + self._indexer.resolve(start) for index, start in zip(place, payload.origin, strict=True)]
-        source = graph.mapper.get(op, "source")
-        tiles = [source] if source else self._indexer.tile_operands(op)
+        other = graph.mapper.get(op, "dest" if isinstance(payload, ops.Insert) else "source")
+        tiles = [other] if other else self._indexer.tile_operands(op)
         return {tile: self.layout(tile).register_at(place, dest.everywhere()) for tile in tiles}
 
     def reduction(self, op: int) -> Expr:

@@ -11,8 +11,8 @@ from typing import Any
 
 from kgraph.errors import ArgumentError
 from kgraph.graph.parameters import Storage
-from kgraph.planning.conv.planner import NAMES
 from kgraph.planning.conv.problem import Conv, Direction, Layout, PerAxis
+from kgraph.planning.conv.workload import NAMES
 from kgraph.planning.gemm.choice import Wishes
 from kgraph.planning.plan import PreparedCall
 from kgraph.planning.problems import plan_problem

@@ -11,18 +11,18 @@ from kgraph.analysis.binding import Sizes, match_arguments
 from kgraph.analysis.report import Analysis, analyze_kernel
 from kgraph.errors import ArgumentError
 from kgraph.graph.kernel import KernelGraph
-from kgraph.passes import Pipeline, default_pipeline
+from kgraph.passes import Pipeline
 from kgraph.planning import fmha
 from kgraph.planning.conv import Conv
 from kgraph.planning.fmha.programs import variant_of
 from kgraph.planning.gemm import Gemm
 from kgraph.planning.gemm.choice import Wishes
 from kgraph.planning.gemm.config import checked_instruction
+from kgraph.planning.pipelines import pipeline_for, target_name
 from kgraph.planning.plan import CompiledKernel, Plan
 from kgraph.planning.problems import plan_problem
 from kgraph.planning.stage import Stage
 from kgraph.runtime.arrays import CPU, describe, library_of
-from kgraph.runtime.driver import chosen_target
 from kgraph.sim.findings import CheckError, Finding
 from kgraph.sim.run import MAX_SECONDS, run
 from kgraph.targets import get_target
@@ -77,27 +77,6 @@ def _checked(graph: Any) -> KernelGraph:
     return graph
 
 
-def _target_name(target: str | None, pipeline: Pipeline | None) -> str | None:
-    """The one that was asked for, or else the one that the pipeline names."""
-    return pipeline._target if target is None and isinstance(pipeline, Pipeline) else target
-
-
-def pipeline_for(
-    target: str | None,
-    num_stages: int | None = None,
-    pipeline: Pipeline | None = None,
-    instruction: Sequence[int] | None = None,
-) -> Pipeline:
-    if num_stages is not None and not (isinstance(num_stages, int) and num_stages > 0):
-        raise ArgumentError(f"num_stages must be a positive int, not {num_stages!r}")
-    chosen = default_pipeline() if pipeline is None else pipeline
-    if target is not None or "specialize" in chosen:
-        chosen = chosen.with_options("specialize", target=chosen_target(_target_name(target, chosen)).name)
-    if instruction is not None:
-        chosen = chosen.with_options("select_matrix_instructions", shape=checked_instruction(instruction))
-    return chosen if num_stages is None else chosen.with_options("pipeline_copies", stages=num_stages)
-
-
 def _stage(graph: KernelGraph, target: str | None, *choices: Any) -> Stage:
     stage = Stage(_checked(graph), pipeline_for(target, *choices))
     kernel = stage.graph.kernel
@@ -148,7 +127,7 @@ def plan(
     """
     if isinstance(problem, Gemm | Conv):
         wishes = Wishes(tile, num_stages, split_k, id, pipeline, library, ranker, instruction)
-        planned = plan_problem(problem, _target_name(target, pipeline), wishes)
+        planned = plan_problem(problem, target_name(target, pipeline), wishes)
         for stage in planned.stages:
             stage._shared()  # so that a kernel that cannot be lowered is refused now
         return planned
@@ -184,7 +163,7 @@ def plan_attention(
     def adapt(schedule: Pipeline) -> Pipeline:
         return pipeline_for(schedule._target, num_stages, pipeline or schedule, instruction)
 
-    registry = fmha.BuiltinRegistry(tile, adapt, _target_name(target, pipeline))
+    registry = fmha.BuiltinRegistry(tile, adapt, target_name(target, pipeline))
     hardware = registry._target_for(problem)
     hardware.instructions_for(variant_of(problem).operand_dtype, checked_instruction(instruction))
     return fmha.Dispatcher(registry, hardware.multiprocessors).plan(problem)

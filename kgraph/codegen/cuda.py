@@ -119,10 +119,8 @@ class CudaKernel(KernelPrinter):
         with self.each_register(tile, payload.width) as first:
             offset = self.thread_address(op).offset.substitute(first)
             line, words = f"&{self.name(op, dims.LDS)}[{self.printer(offset)}]", self.words(tile, first[ELEMENT])
-            if isinstance(payload, ops.Load):
-                self.source.line(f"load_{'turned_' * payload.turned}matrices({words}, {line});")
-            else:
-                self.source.line(f"store_matrices({line}, {words});")
+            verb, operands = ("load", (words, line)) if isinstance(payload, ops.Load) else ("store", (line, words))
+            self.source.line(f"{verb}_{'turned_' * payload.turned}matrices({', '.join(operands)});")
 
     def _copy(self, op: int, payload: ops.LoadTileAsync) -> None:
         """What a thread's copies have in common is worked out first, or the compiler keeps an address for each."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -17,13 +17,14 @@ from kgraph.dtypes import TENSOR_DTYPES, DType
 from kgraph.errors import GraphError
 from kgraph.graph import dims, edges, ops
 from kgraph.graph.effects import own_tile
-from kgraph.graph.expr import TRUE, Expr, apply, cast, symbol, typed_ref
+from kgraph.graph.expr import TRUE, Expr, apply, cast, const, symbol, typed_ref
 from kgraph.graph.indexing import ELEMENT, Address, Indexer, at_position
 from kgraph.graph.kernel import KernelGraph
 
 MEMORY_TYPES = {dtype: dtype.kind if dtype.bits == 32 else dtype.value for dtype in TENSOR_DTYPES}
 _IDENTITIES = {ops.Combine.ADD: (0.0, 0), ops.Combine.MAX: (-np.inf, -(2**31)), ops.Combine.MIN: (np.inf, 2**31 - 1)}
 UNROLL = "#pragma unroll"
+_FEW = 16  # elements for each factor, at least
 
 
 class Walk:
@@ -88,6 +89,8 @@ class Walk:
                 self._given(op, self.graph.mapper.of_op(op)[0].dimension, payload.value)
             case ops.Assign() | ops.Transpose() | ops.Slice():
                 self._assign(op, payload)
+            case ops.Insert():
+                self._insert(op)
             case ops.Reduce():
                 self._reduce(op, payload)
             case ops.TensorContraction():
@@ -213,25 +216,44 @@ class Walk:
         if value.op == "ref" and self._copy_words(op, value.data, dest):
             return
         value = value.substitute(at_position(self.registers.layout(dest).position))
-        with self.with_operands(op):
+        with self._unless_scaled_by_one(dest, value), self.with_operands(op):
             if self.is_packed(dest):  # packing rounds
                 unrounded = value.args[0] if value.op == "cast" and value.data is dtype else value
                 self.source.line(f"{name}.set(e, {self.printer(unrounded)});")
             else:
                 self.source.line(f"{name}[e] = {self.printer(cast(value, dtype))};")
 
+    def _unless_scaled_by_one(self, dest: int, value: Expr) -> AbstractContextManager[Any]:
+        """Scaling a tile in place by a few factors is skipped where they are all 1, since asking costs far less."""
+        tiles = [arg.data for arg in value.args if arg.op == "ref" and self.graph.shape(arg.data)]
+        if value.op != "mul" or len(tiles) != 2 or tiles.count(dest) != 1 or self.dtype(dest) is not DType.F32:
+            return nullcontext()
+        factor = tiles[1 - tiles.index(dest)]
+        count = self.registers.layout(factor).registers
+        if count * _FEW > self.registers.layout(dest).registers:
+            return nullcontext()
+        differs = " || ".join(f"{self.register(factor, const(number))} != 1" for number in range(count))
+        return self.source.block(f"if ({differs})")
+
+    def _insert(self, op: int) -> None:
+        source, dest = (self.graph.mapper.need(op, role) for role in ("source", "dest"))
+        if not self._copy_words(op, source, dest):
+            raise GraphError(f"{self.graph.control.describe(op)} must move whole words of 16-bit or 8-bit floats")
+
     def _copy_words(self, op: int, source: int, dest: int) -> bool:
         """Move packed elements as they are, if each word stays whole."""
         if not (self.is_packed(source) and self.dtype(source) is self.dtype(dest)):
             return False
-        count, number = 4 // self.dtype(dest).bytes, self.registers.operands(op)[source]
-        words, rest = divmod(self.registers.layout(dest).registers, count)
+        own, ((other, number),) = own_tile(self.graph, op), self.registers.operands(op).items()
+        count = 4 // self.dtype(dest).bytes
+        words, rest = divmod(self.registers.layout(own).registers, count)
         first = symbol(ELEMENT, lo=0, hi=max(words - 1, 0)) * count
         places = [number.substitute({ELEMENT: first + within}) - within for within in range(count)]
         if rest or len(set(places)) > 1 or (places[0] % count).constant != 0:
             return False
-        with self.each_register(dest, count):
-            self.source.line(f"{self.words(dest, first)[1:]} = {self.words(source, places[0])[1:]};")
+        with self.each_register(own, count):
+            word = {other: self.words(other, places[0])[1:], own: self.words(own, first)[1:]}
+            self.source.line(f"{word[dest]} = {word[source]};")
         return True
 
     def combined(self, combine: ops.Combine, dtype: DType, a: str, b: str) -> str:

@@ -56,7 +56,7 @@ class TileLayout:
         if transfer.as_matrices:
             matrix, line = self._indexer.lane // 8, self._indexer.lane % 8
             first = self.element + matrix * (transfer.width // 4)
-            holder = (first + line % 2, line // 2) if getattr(transfer, "turned", False) else (first, line * 4)
+            holder = (first + line % 2, line // 2) if transfer.turned else (first, line * 4)
             offset = offset.substitute(dict(zip((ELEMENT, LANE), holder, strict=True)))
         return Address(offset, valid if isinstance(transfer, ops.Load) else valid & self.replica.equals(0))
 

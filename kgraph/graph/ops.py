@@ -31,6 +31,7 @@ __all__ = [
     "Fill",
     "ForLoopOp",
     "InitBarrier",
+    "Insert",
     "Kernel",
     "Launch",
     "LoadLDSTile",
@@ -247,6 +248,14 @@ class Slice(Operation):
 
 
 @dataclass(frozen=True)
+class Insert(Operation):
+    """Copies "source" to the part of "dest" that starts at `origin`."""
+
+    origin: tuple[Expr, ...]
+    reads, writes, registers = ("source", "dest"), ("dest",), "source"
+
+
+@dataclass(frozen=True)
 class Reduce(Operation):
     """Combines "source" along `axis`: position p goes to (p // stride) % (the length of "dest" on that axis).
 
@@ -315,12 +324,12 @@ class Transfer(Operation):
     width: int = 1
     mask: Expr = TRUE
     as_matrices: bool = False  # a wavefront moves four matrices of 8 lines of 16 bytes, a word of each to a lane
+    turned: bool = False  # each of those is transposed on the way
 
 
 @dataclass(frozen=True, kw_only=True)
 class Load(Transfer):
     fill: Expr = ZERO  # what a masked element reads as
-    turned: bool = False  # each of its matrices is transposed on the way
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,6 +6,7 @@ One of the product's axes counts pixels, a box of them to each tile. Another cou
 from __future__ import annotations
 
 import math
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from kgraph import lang
 from kgraph.dtypes import DType
 from kgraph.graph.descriptors import LINE_BYTES
 from kgraph.graph.sizes import Size, size_symbol, tile_count
-from kgraph.kernels.products import Declarations, Tensors, TileProgram
+from kgraph.kernels.products import Declarations, Operands, Tensors, TileProgram
 from kgraph.lang.program import Declaration
 from kgraph.lang.values import as_value
 
@@ -50,6 +51,9 @@ class Axis(NamedTuple):
     padding: int
     dilation: int
 
+    def under(self, output: Any, tap: Any) -> Any:
+        return output * self.stride + tap * self.dilation - self.padding
+
     def reaching(self, phase: Any) -> tuple[Any, Any]:
         """The first of the taps that reach the inputs at `phase` modulo the stride, and how many do."""
         common = math.gcd(self.stride, self.dilation)
@@ -62,7 +66,7 @@ class Axis(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Windows:
+class Windows(Operands):
     """`names` are the parameters that play x, w and y. The channels of a group are symbols, or are built in."""
 
     dtype: DType
@@ -75,10 +79,7 @@ class Windows:
     groups: Size = 1
     bias: bool = False
     packed: frozenset[str] = frozenset()  # the names that are read from a `ChannelsLast`
-
-    @property
-    def name(self) -> str:
-        raise NotImplementedError
+    folded: bool = False  # those hold the last axis's taps as more channels, so that a few channels fill a line
 
     def shapes(self) -> dict[str, tuple[Size, ...]]:
         (x, w, y), rank = self.names, len(self.axes)
@@ -90,15 +91,21 @@ class Windows:
 
     def declared(self, name: str, kind: type[Declaration], packed: bool) -> Declarations:
         outer, channels, *lengths = shape = self.shapes()[name]
+        if not packed:
+            return {name: kind(shape, self.dtype)}
         step = LINE_BYTES // self.dtype.bytes
-        if packed:
-            return {f"{name}_packed": kind((outer, *lengths, tile_count(channels, step) * step), self.dtype)}
-        return {name: kind(shape, self.dtype)}
+        if self.is_folded(name):
+            lengths[-1] = self.shapes()[self.names[2]][-1] if name == self.names[0] else 1
+            channels, step = self._channels, self.granule
+        return {f"{name}_packed": kind((outer, *lengths, tile_count(channels, step) * step), self.dtype)}
+
+    def is_folded(self, name: str) -> bool:
+        return self.folded and name != self.names[2]
 
     @property
+    @abstractmethod
     def roles(self) -> tuple[str, str, str]:
         """The names of the left and right operands, and of the result."""
-        raise NotImplementedError
 
     def factors(self) -> Declarations:
         ordered = sorted(self.roles[:2], key=("x", "dy", "w").index)
@@ -108,24 +115,19 @@ class Windows:
         bias = {"bias": lang.In(self.shapes()[self.roles[2]][1:2], self.dtype)} if self.bias else {}
         return {**bias, **self.declared(self.roles[2], kind, False)}
 
-    def steps(self, batch: Sequence[Any], tile: int) -> Any:
-        return tile_count(self.sizes()[3], tile)
-
-    def sizes(self) -> tuple[tuple[Size, ...], Size, Size, Size]:
-        raise NotImplementedError
-
-    def left(self, t: Tensors, batch: Sequence[Any], i: lang.Span, k: lang.Span) -> lang.Value:
-        raise NotImplementedError
-
-    def right(self, t: Tensors, batch: Sequence[Any], k: lang.Span, j: lang.Span) -> lang.Value:
-        raise NotImplementedError
-
-    def finish(self, t: Tensors, batch: Sequence[Any], i: lang.Span, j: lang.Span, total: lang.Value) -> None:
-        raise NotImplementedError
-
     @property
     def _batch(self) -> tuple[Size, ...]:
         return () if self.groups == 1 else (self.groups,)
+
+    @property
+    def _sliding(self) -> tuple[Axis, ...]:
+        """The axes along which the product slides the window."""
+        return (*self.axes[:-1], Axis(1, 1, 0, 1)) if self.folded else self.axes
+
+    @property
+    def _channels(self) -> Size:
+        """Those of x under each of their taps."""
+        return self.c * self.axes[-1].taps if self.folded else self.c
 
     def _group(self, batch: Sequence[Any]) -> Any:
         return 0 if self.groups == 1 else batch[0]
@@ -134,7 +136,7 @@ class Windows:
         return (N, *self.shapes()[name][2:])
 
     def _tapped_length(self, channels: Size) -> Size:
-        return math.prod(axis.taps for axis in self.axes) * tile_count(channels, self.granule) * self.granule
+        return math.prod(axis.taps for axis in self._sliding) * tile_count(channels, self.granule) * self.granule
 
     def _tapped(self, span: lang.Span, channels: Size, taps: Sequence[Any]) -> tuple[list[Any], Any]:
         """The taps and channels of a span. Past the last tap, the channel is one that no tensor has."""
@@ -145,13 +147,19 @@ class Windows:
             tap, [lang.maximum(count, 1) for count in taps]
         ), granule * self.granule + span.indices % self.granule
 
+    def _under_window(self, span: lang.Span) -> tuple[list[Any], Any]:
+        return self._tapped(span, self._channels, [axis.taps for axis in self._sliding])
+
     def _under(self, pixels: Sequence[Any], taps: Sequence[Any]) -> list[Any]:
         """The input under each tap of the window for these outputs."""
-        places = zip(self.axes, pixels, taps, strict=True)
-        return [pixel * axis.stride + tap * axis.dilation - axis.padding for axis, pixel, tap in places]
+        return list(map(Axis.under, self._sliding, pixels, taps))
 
-    def _load(self, t: Tensors, name: str, outer: Any, channel: Any, place: Sequence[Any]) -> lang.Value:
-        return t[f"{name}_packed"][outer, *place, channel] if name in self.packed else t[name][outer, channel, *place]
+    def _load(
+        self, t: Tensors, name: str, outer: Any, channel: Any, place: Sequence[Any], mask: Any = True
+    ) -> lang.Value:
+        if name in self.packed:
+            return t[f"{name}_packed"].load((outer, *place, channel), mask=mask)
+        return t[name].load((outer, channel, *place), mask=mask)
 
     def _store_image(
         self, t: Tensors, batch: Sequence[Any], pixels: Sequence[Any], j: lang.Span, channels: Size, total: lang.Value
@@ -171,17 +179,22 @@ class Forward(Windows):
         return self.names
 
     def sizes(self) -> tuple[tuple[Size, ...], Size, Size, Size]:
-        return self._batch, boxed_length(self._pixels(self.names[2]), self.box), self.k, self._tapped_length(self.c)
+        return (
+            self._batch,
+            boxed_length(self._pixels(self.names[2]), self.box),
+            self.k,
+            self._tapped_length(self._channels),
+        )
 
     def left(self, t: Tensors, batch: Sequence[Any], i: lang.Span, k: lang.Span) -> lang.Value:
         image, *pixels = boxed(i, self._pixels(self.names[2]), self.box)
-        taps, channel = self._tapped(k, self.c, [axis.taps for axis in self.axes])
+        taps, channel = self._under_window(k)
         return self._load(
             t, self.names[0], image, self._group(batch) * as_value(self.c) + channel, self._under(pixels, taps)
         )
 
     def right(self, t: Tensors, batch: Sequence[Any], k: lang.Span, j: lang.Span) -> lang.Value:
-        taps, channel = self._tapped(k, self.c, [axis.taps for axis in self.axes])
+        taps, channel = self._under_window(k)
         return self._load(t, self.names[1], self._group(batch) * as_value(self.k) + j.indices, channel, taps)
 
     def finish(self, t: Tensors, batch: Sequence[Any], i: lang.Span, j: lang.Span, total: lang.Value) -> None:
@@ -254,7 +267,12 @@ class BackwardWeights(Windows):
         return self.names[2], self.names[0], self.names[1]
 
     def sizes(self) -> tuple[tuple[Size, ...], Size, Size, Size]:
-        return self._batch, self.k, self._tapped_length(self.c), boxed_length(self._pixels(self.names[2]), self.box)
+        return (
+            self._batch,
+            self.k,
+            self._tapped_length(self._channels),
+            boxed_length(self._pixels(self.names[2]), self.box),
+        )
 
     def left(self, t: Tensors, batch: Sequence[Any], i: lang.Span, k: lang.Span) -> lang.Value:
         image, *pixels = boxed(k, self._pixels(self.names[2]), self.box)
@@ -262,13 +280,15 @@ class BackwardWeights(Windows):
 
     def right(self, t: Tensors, batch: Sequence[Any], k: lang.Span, j: lang.Span) -> lang.Value:
         image, *pixels = boxed(k, self._pixels(self.names[2]), self.box)
-        taps, channel = self._tapped(j, self.c, [axis.taps for axis in self.axes])
+        taps, channel = self._under_window(j)
         return self._load(
             t, self.names[0], image, self._group(batch) * as_value(self.c) + channel, self._under(pixels, taps)
         )
 
     def finish(self, t: Tensors, batch: Sequence[Any], i: lang.Span, j: lang.Span, total: lang.Value) -> None:
-        taps, channel = self._tapped(j, self.c, [axis.taps for axis in self.axes])
+        taps, channel = self._under_window(j)
+        if self.folded:
+            taps[-1], channel = channel // self.c, channel % self.c
         place = (self._group(batch) * as_value(self.k) + i.indices, channel, *taps)
         t[self.names[1]].store(place, total, self.groups == 1 or i.indices < self.k)
 
@@ -293,4 +313,11 @@ class ChannelsLast(TileProgram):
         *lengths, channels = t[f"{self.tensor}_packed"].shape
         rows = lang.grid(boxed_length(lengths, self.box), tile=math.prod(self.box)).along(0)
         (outer, *place), channel = boxed(rows, lengths, self.box), lang.grid(channels, tile=self.channels).along(1)
-        t[f"{self.tensor}_packed"][outer, *place, channel] = lang.through_shared(t[self.tensor][outer, channel, *place])
+        source, windows = t[self.tensor], self.windows
+        if windows.is_folded(self.tensor):
+            axis, tap = windows.axes[-1], channel.indices // windows.c
+            last = axis.under(place[-1], tap) if self.tensor == windows.names[0] else tap
+            tile = source.load((outer, channel.indices % windows.c, *place[:-1], last), mask=tap < axis.taps)
+        else:
+            tile = source[outer, channel, *place]
+        t[f"{self.tensor}_packed"][outer, *place, channel] = lang.through_shared(tile)

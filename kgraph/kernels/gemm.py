@@ -11,14 +11,14 @@ from kgraph.dtypes import DType
 from kgraph.graph.descriptors import LINE_BYTES
 from kgraph.graph.sizes import Size, size_symbol, tile_count
 from kgraph.kernels.activations import Activation
-from kgraph.kernels.products import Declarations, Tensors, TileProgram, count
+from kgraph.kernels.products import Declarations, Operands, Tensors, TileProgram, count
 from kgraph.lang.program import Declaration
 
 M, N, K = map(size_symbol, "MNK")
 
 
 @dataclass(frozen=True)
-class Matrices:
+class Matrices(Operands):
     """out = activation(alpha * scale_a * (a @ b) * scale_b + beta * c + bias) + residual, with only the `extras`."""
 
     dtype: DType
@@ -53,9 +53,6 @@ class Matrices:
         tensors = {name: x for extra, group in optional.items() if extra in self.extras for name, x in group.items()}
         scalars = {name: lang.Scalar() for name, extra in (("alpha", "alpha"), ("beta", "c")) if extra in self.extras}
         return {**tensors, "out": kind(shape, self.out_dtype), **scalars}
-
-    def steps(self, batch: Sequence[Any], tile: int) -> Size:
-        return tile_count(K, tile)
 
     def left(self, t: Tensors, batch: Sequence[Any], i: lang.Span, k: lang.Span) -> lang.Value:
         return t["a_packed" if "a" in self.packed else "a"][*batch, i, k]

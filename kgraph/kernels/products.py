@@ -6,9 +6,10 @@ They see the matrices only through `Operands`, so GEMM and convolution differ in
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, ClassVar
 
 from kgraph import lang
 from kgraph.dtypes import DType
@@ -35,28 +36,47 @@ class Reduction(Choice):
     STREAM = "stream"  # whole rounds of tiles, and then the rest of the steps in equal shares
 
 
-class Operands(Protocol):
+class Operands(ABC):
     """A batch of m x k and k x n matrices, and the place for their products. Each span is pinned to a tile axis."""
 
-    @property
-    def name(self) -> str: ...
+    name: ClassVar[str]
 
+    @abstractmethod
     def sizes(self) -> tuple[tuple[Size, ...], Size, Size, Size]:
         """The batch, m, n and k."""
 
+    @abstractmethod
     def factors(self) -> Declarations: ...
 
+    @abstractmethod
     def results(self, kind: type[Declaration]) -> Declarations:
         """The output, declared as `kind`, and whatever else `finish` needs."""
 
-    def left(self, t: Tensors, batch: Sequence[Any], i: lang.Span, k: lang.Span) -> lang.Value: ...
-
-    def right(self, t: Tensors, batch: Sequence[Any], k: lang.Span, j: lang.Span) -> lang.Value: ...
-
+    @abstractmethod
     def finish(self, t: Tensors, batch: Sequence[Any], i: lang.Span, j: lang.Span, total: lang.Value) -> None: ...
+
+    def left(self, t: Tensors, batch: Sequence[Any], i: lang.Span, k: lang.Span) -> lang.Value:
+        raise NotImplementedError
+
+    def right(self, t: Tensors, batch: Sequence[Any], k: lang.Span, j: lang.Span) -> lang.Value:
+        raise NotImplementedError
+
+    def total(
+        self, t: Tensors, batch: Sequence[Any], i: lang.Span, j: lang.Span, steps: Iterable[lang.Span]
+    ) -> lang.Value:
+        """The sum over these tiles of K: by default, of `left` times `right`. It is transposed if i runs across."""
+        total = lang.zeros(j, i) if i.axis else lang.zeros(i, j)
+        for step in steps:
+            across, down = step.along(1), step.along(0)
+            if i.axis:
+                total += self.right(t, batch, across, j) @ self.left(t, batch, i, down)
+            else:
+                total += self.left(t, batch, i, across) @ self.right(t, batch, down, j)
+        return total
 
     def steps(self, batch: Sequence[Any], tile: int) -> Any:
         """How many tiles along K this product of the batch has."""
+        return tile_count(self.sizes()[3], tile)
 
 
 @dataclass(frozen=True)
@@ -121,16 +141,8 @@ class Product(_Tiled):
         (self._streamed if self.reduction == "stream" else self._gridded)(t)
 
     def _sum(self, t: Tensors, batch: Sequence[Any], i: lang.Span, j: lang.Span, first: Any, last: Any) -> lang.Value:
-        left, right, depth = self.operands.left, self.operands.right, self.tile[2]
-        total = lang.zeros(j, i) if self.swapped else lang.zeros(i, j)
-        for k in lang.loop(last, start=first):
-            step = lang.Span(k * depth, depth)
-            across, down = step.along(1), step.along(0)
-            if self.swapped:
-                total += right(t, batch, across, j) @ left(t, batch, i, down)
-            else:
-                total += left(t, batch, i, across) @ right(t, batch, down, j)
-        return total
+        steps = (lang.Span(k * self.tile[2], self.tile[2]) for k in lang.loop(last, start=first))
+        return self.operands.total(t, batch, i, j, steps)
 
     def _gridded(self, t: Tensors) -> None:
         sizes, m, n, _ = self.operands.sizes()

@@ -6,8 +6,10 @@ from kgraph.passes.base import kernel_pass
 from kgraph.passes.buffers import pad_shared, reuse_buffers, swizzle_shared
 from kgraph.passes.channels import pipeline_copies
 from kgraph.passes.checking import RewriteError
-from kgraph.passes.copies import coalesce_stores, select_bulk_copies, stage_stores
+from kgraph.passes.copies import select_bulk_copies, stage_loads
+from kgraph.passes.deferral import defer_stores
 from kgraph.passes.epilogue import fuse_epilogue
+from kgraph.passes.exchanges import defer_exchanges
 from kgraph.passes.fragments import load_fragments
 from kgraph.passes.layouts import assign_layouts, widen_thread_tiles
 from kgraph.passes.loops import fuse_loops, interchange_loops, peel_loop, split_loop, unroll_loop
@@ -20,6 +22,7 @@ from kgraph.passes.retiling import retile
 from kgraph.passes.schedules import prefetch_copies, specialize_warps
 from kgraph.passes.specialization import specialize
 from kgraph.passes.staging import stage_operands
+from kgraph.passes.stores import coalesce_stores, stage_stores
 from kgraph.passes.threads import allocate_shared, lower_to_threads
 from kgraph.passes.waits import insert_waits
 from kgraph.passes.workgroups import distribute_workgroups, group_tiles, persist, remap_for_dies, remap_workgroups
@@ -34,6 +37,8 @@ __all__ = [
     "assign_layouts",
     "coalesce_stores",
     "default_pipeline",
+    "defer_exchanges",
+    "defer_stores",
     "distribute_workgroups",
     "drop_implied_edges",
     "fuse_elementwise",
@@ -66,6 +71,7 @@ __all__ = [
     "specialize",
     "specialize_warps",
     "split_loop",
+    "stage_loads",
     "stage_operands",
     "stage_stores",
     "swizzle_shared",
@@ -92,6 +98,7 @@ def default_pipeline(target: str | None = None) -> Pipeline:
             Step(skip_zeroing),
             Step(select_bulk_copies),
             Step(persist, {"only_with_copies": True}),
+            Step(stage_loads),
             Step(fuse_epilogue),
             Step(stage_stores),
             Step(coalesce_stores),
@@ -102,10 +109,12 @@ def default_pipeline(target: str | None = None) -> Pipeline:
             Step(specialize_warps),
             Step(overlap_products),
             Step(insert_waits, optimising=False),
+            Step(defer_stores),
             Step(prefetch_copies),
             Step(insert_barriers, optimising=False),
             Step(allocate_shared, optimising=False),
             Step(lower_to_threads, optimising=False),
+            Step(defer_exchanges),
             Step(take_turns),
         )
     )

@@ -22,8 +22,6 @@ from kgraph.targets import target_of
 from kgraph.transforms.arrangements import add_slots
 from kgraph.transforms.editing import add_op, detach, insert_after, insert_before, prepend, update_op
 
-_MOST_USEFUL_STAGES = 6
-
 
 @tile_level_pass
 def pipeline_copies(graph: KernelGraph, stages: int | None = None) -> None:
@@ -44,7 +42,7 @@ def pipeline_copies(graph: KernelGraph, stages: int | None = None) -> None:
     check_count("the number of stages", stages, 64)
     if target.copy_engine:
         copies, looped = unsynchronised_copies(flow), innermost_copies(flow)
-        outer = [copy for copy in copies if copy not in looped and _is_in_loop(flow, copy)]
+        outer = [copy for copy in copies if copy not in looped and _loops_around(flow, copy)]
         outer_stages = 2 if room - (stages - 1) * stage_bytes >= buffer_bytes(graph, outer) else 1
         add_channels(
             flow, dict.fromkeys(copies, 1) | dict.fromkeys(outer, outer_stages) | dict.fromkeys(looped, stages)
@@ -65,9 +63,10 @@ def free_shared_bytes(graph: KernelGraph) -> int:
     return shared_budget(target_of(graph), graph.kernel.resident) - shared_memory(graph).total
 
 
-def room_beside_stages(flow: Dataflow) -> int:
-    """The shared memory for results to pass through. A second stage is worth more."""
-    return free_shared_bytes(flow.graph) - buffer_bytes(flow.graph, _looped_fills(flow))
+def room_beside_stages(flow: Dataflow, stages: int = 2) -> int:
+    """The shared memory for an epilogue's tiles to pass through. So many stages are worth more."""
+    check_count("the number of stages", stages, 64)
+    return free_shared_bytes(flow.graph) - (stages - 1) * buffer_bytes(flow.graph, _looped_fills(flow))
 
 
 def buffer_bytes(graph: KernelGraph, copies: list[int]) -> int:
@@ -80,14 +79,14 @@ def unsynchronised_copies(flow: Dataflow) -> list[int]:
 
 
 def innermost_copies(flow: Dataflow) -> list[int]:
-    """Those that are in a loop, and beside no deeper one."""
-    copies = unsynchronised_copies(flow)
-    beside_deeper = [copy for copy in copies if any(flow.beside(copy, other) not in (None, other) for other in copies)]
-    return [copy for copy in copies if _is_in_loop(flow, copy) and copy not in beside_deeper]
+    """Those whose loop holds no deeper loop of copies."""
+    loops = {copy: _loops_around(flow, copy) for copy in unsynchronised_copies(flow)}
+    outer = {loop for around in loops.values() for loop in around[1:]}
+    return [copy for copy, around in loops.items() if around and around[0] not in outer]
 
 
-def _is_in_loop(flow: Dataflow, op: int) -> bool:
-    return any(isinstance(flow.graph.control[outer], ops.ForLoopOp) for outer in flow.around(op))
+def _loops_around(flow: Dataflow, op: int) -> list[int]:
+    return [outer for outer in flow.around(op) if isinstance(flow.graph.control[outer], ops.ForLoopOp)]
 
 
 def add_channels(flow: Dataflow, stages: dict[int, int]) -> None:

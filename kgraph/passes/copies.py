@@ -1,29 +1,25 @@
-"""Handing tile loads and stores to the copy engine."""
+"""Handing tile loads to the copy engine."""
 
 from __future__ import annotations
 
 import math
 
 from kgraph.analysis.dataflow import Dataflow
-from kgraph.dtypes import DType
 from kgraph.errors import NotApplicable
-from kgraph.graph import dims, edges, ops
-from kgraph.graph.descriptors import CHUNK
+from kgraph.graph import dims, ops
+from kgraph.graph.descriptors import LINE_BYTES
 from kgraph.graph.expr import TRUE, ZERO, ref
 from kgraph.graph.indexing import Indexer
 from kgraph.graph.kernel import KernelGraph
+from kgraph.graph.parameters import Access
 from kgraph.passes.base import tile_level_pass
 from kgraph.passes.boxes import BOX_ALIGNMENT, tensor_mapping
-from kgraph.passes.channels import room_beside_stages
+from kgraph.passes.channels import innermost_copies, room_beside_stages
 from kgraph.passes.staging import staged_load
-from kgraph.targets import target_of
 from kgraph.transforms import remove_op
-from kgraph.transforms.arrangements import add_buffer, add_slots, swizzle_buffer
+from kgraph.transforms.arrangements import add_buffer, swizzle_buffer
 from kgraph.transforms.editing import (
     add_op,
-    append,
-    insert_before,
-    prepend,
     replace_op,
     update_dimension,
     update_op,
@@ -32,13 +28,15 @@ from kgraph.transforms.editing import (
 from kgraph.transforms.loops import unrolled_loop
 
 
-def _check_unmasked(indexer: Indexer, op: int) -> None:
-    if indexer.resolve(indexer.graph.control[op].mask) is not TRUE or indexer.tile_operands(op):
-        name = indexer.graph.coordinates[indexer.graph.mapper.need(op, dims.User)].name
-        raise NotApplicable(f"an access to {name} has a mask, or gathers")
-
-
-def _align(graph: KernelGraph, buffer: int) -> None:
+def prepare_copy(indexer: Indexer, op: int, buffer: int) -> None:
+    """Align a buffer, so that the copy engine can do the work of a load or a store through it; or refuse."""
+    graph, payload = indexer.graph, indexer.graph.control[op]
+    user, storing = graph.mapper.need(op, dims.User), isinstance(payload, ops.Store)
+    if not storing and payload.fill.constant != 0:
+        raise NotApplicable(f"{graph.coordinates[user].name} is not filled with zeros")
+    if indexer.resolve(payload.mask) is not TRUE or indexer.tile_operands(op):
+        raise NotApplicable(f"an access to {graph.coordinates[user].name} has a mask, or gathers")
+    tensor_mapping(indexer, user, buffer, storing)
     update_dimension(graph, buffer, alignment=max(graph.coordinates[buffer].alignment, BOX_ALIGNMENT))
 
 
@@ -55,15 +53,11 @@ def select_bulk_copies(graph: KernelGraph) -> None:
         try:
             if (load := staged_load(flow, store)) is None:
                 continue
-            user = graph.mapper.need(load, dims.User)
-            if graph.control[load].fill.constant != 0:
-                raise NotApplicable(f"{graph.parameter_of(user).name} is not filled with zeros")
-            _check_unmasked(indexer, load)
-            tensor_mapping(indexer, user, buffer)
+            prepare_copy(indexer, load, buffer)
         except NotApplicable as refusal:
             refusals.append(str(refusal))
             continue
-        _align(graph, buffer)
+        user = graph.mapper.need(load, dims.User)
         replace_op(graph, store, [add_op(graph, ops.LoadTileDirect2LDS(), user=user, lds=buffer)])
         if flow.readers[tile] == [store]:
             remove_op(graph, load)
@@ -73,95 +67,45 @@ def select_bulk_copies(graph: KernelGraph) -> None:
 
 
 @tile_level_pass
-def stage_stores(graph: KernelGraph) -> None:
-    """Send results through shared memory to the copy engine, since a matrix unit's layout stores poorly.
+def stage_loads(graph: KernelGraph, stages: int = 4) -> None:
+    """Let the copy engine fetch the tiles that an epilogue reads, while the products still run.
 
-    store c   becomes   wait until a buffer is free; buffer = c; bulk store buffer
+    for k: c += a @ b; r = load   becomes   for k: c += a @ b; buffer = bulk load; r = buffer
+
+    It leaves room for `stages` of the products' own copies, and for a part of the result.
     """
-    if not any(graph.control[op].instruction for op in graph.control.find(ops.TensorContraction)):
-        raise NotApplicable("no result comes from a matrix unit")
     flow, refusals = Dataflow(graph), []
-    stores = flow.find(ops.StoreTiled)
-    room = room_beside_stages(flow)
-    for store in stores:
+    products = [op for op in flow.find(ops.TensorContraction) if graph.control[op].instruction]
+    shapes = {graph.shape(graph.mapper.need(op, "dest")) for op in products}
+    last = max((flow.end[flow.parent[op]] for op in products if flow.parent[op] != graph.root), default=math.inf)
+    loads = [op for op in flow.find(ops.LoadTiled) if flow.rank[op] >= last]
+    loads = [op for op in loads if graph.shape(graph.mapper.need(op, dims.MacroTile)) in shapes]
+    if not loads or not innermost_copies(flow):
+        raise NotApplicable("no tile like a product's result is loaded after a loop of bulk copies")
+    room = room_beside_stages(flow, stages) - max(rows for rows, _ in shapes) * LINE_BYTES
+    for load in loads:
         try:
-            room -= _stage_store(flow, store, room)
+            room -= _stage_load(graph, load, room)
         except NotApplicable as refusal:
             refusals.append(str(refusal))
-    if len(refusals) == len(stores):
-        raise NotApplicable("; ".join(dict.fromkeys(refusals)) or "the kernel stores no tile")
-    append(graph, graph.root, [add_op(graph, ops.Wait(ops.Queue.STORE))])
+    if len(refusals) == len(loads):
+        raise NotApplicable("; ".join(dict.fromkeys(refusals)))
 
 
-def _stage_store(flow: Dataflow, store: int, room: int) -> int:
+def _stage_load(graph: KernelGraph, load: int, room: int) -> int:
     """Gives the bytes of shared memory that it took."""
-    graph, indexer = flow.graph, Indexer(flow.graph)
-    user, tile = (graph.mapper.need(store, role) for role in (dims.User, dims.MacroTile))
-    parameter, shape, tensor = graph.parameter_of(user), graph.shape(tile), flow.storage(user)
-    _check_unmasked(indexer, store)
-    if flow.writers[tensor] != [store] or flow.readers[tensor]:
-        raise NotApplicable(f"{parameter.name} is accessed in other places too")
-    along = indexer.contiguous_axis(user)
-    if along is None or min(shape) == 1:
-        raise NotApplicable(f"the tile of {parameter.name} has no contiguous rows")
-    in_parts = getattr(graph.control[flow.parent[store]], "unroll", False)
-    slots = 2 if in_parts and graph.kernel.resident == 1 else 1  # another workgroup hides the wait as well
-    if (size := slots * math.prod(shape) * parameter.dtype.bytes) > room:
+    user, tile = (graph.mapper.need(load, role) for role in (dims.User, dims.MacroTile))
+    parameter, shape, along = graph.parameter_of(user), graph.shape(tile), Indexer(graph).contiguous_axis(user)
+    if parameter.access is not Access.IN or along is None:
+        raise NotApplicable(f"{parameter.name} is also written, or its tile has no contiguous rows")
+    if (size := math.prod(shape) * parameter.dtype.bytes) > room:
         raise NotApplicable(f"shared memory has no room for a tile of {parameter.name}")
     buffer = add_buffer(graph, f"{parameter.name}_shared", shape, parameter.dtype, along)
     swizzle_buffer(graph, buffer, along)
-    tensor_mapping(indexer, user, buffer, storing=True)
-    _align(graph, buffer)
-    sequence = [add_op(graph, ops.Wait(ops.Queue.STORE, slots - 1))]
-    if slots > 1:
-        slot = graph.coordinates.add(dims.VGPR(DType.I32, size=slots, name=f"{parameter.name}_slot"))
-        add_slots(graph, buffer, slot)
-        prepend(graph, graph.root, [add_op(graph, ops.Assign(ZERO), dest=slot)])
-        sequence.append(add_op(graph, ops.Assign((ref(slot) + 1) % slots), dest=slot))
-    sequence.append(add_op(graph, ops.StoreLDSTile(), tile=tile, lds=buffer))
-    sequence.append(add_op(graph, ops.StoreTileFromLDS(atomic=graph.control[store].atomic), lds=buffer, user=user))
-    replace_op(graph, store, [*sequence, add_op(graph, ops.Commit(ops.Queue.STORE))])
+    prepare_copy(Indexer(graph), load, buffer)
+    copy = add_op(graph, ops.LoadTileDirect2LDS(), user=user, lds=buffer)
+    replace_op(graph, load, [copy, add_op(graph, ops.LoadLDSTile(), lds=buffer, tile=tile)])
     return size
-
-
-@tile_level_pass
-def coalesce_stores(graph: KernelGraph) -> None:
-    """Send a matrix unit's results through shared memory, where no copy engine can take their rows.
-
-    store c   becomes   buffer = c; rows = buffer; store rows, with neighbouring lanes side by side
-    """
-    if not any(graph.control[op].instruction for op in graph.control.find(ops.TensorContraction)):
-        raise NotApplicable("no result comes from a matrix unit")
-    if graph.coordinates.find(edges.Layout):
-        raise NotApplicable("the tiles already have layouts")
-    flow, indexer, found = Dataflow(graph), Indexer(graph), False
-    room = room_beside_stages(flow)
-    for store in flow.find(ops.StoreTiled):
-        user, tile = (graph.mapper.need(store, role) for role in (dims.User, dims.MacroTile))
-        parameter, shape, along = graph.parameter_of(user), graph.shape(tile), indexer.contiguous_axis(user)
-        aligned = min(parameter.storage.alignment, parameter.storage.run * parameter.dtype.bytes) >= CHUNK
-        size, source = math.prod(shape) * parameter.dtype.bytes, flow.definition(tile)
-        passed_through = source and isinstance(graph.control[source], ops.LoadLDSTile)
-        if (
-            (aligned and target_of(graph).copy_engine)
-            or along is None
-            or min(shape) < 16
-            or size > room
-            or passed_through
-        ):
-            continue
-        buffer = add_buffer(graph, f"{parameter.name}_shared", shape, graph.coordinates[tile].dtype, along)
-        swizzle_buffer(graph, buffer, along)
-        rows = graph.coordinates.add(graph.coordinates[tile])
-        through = [
-            add_op(graph, ops.StoreLDSTile(), tile=tile, lds=buffer),
-            add_op(graph, ops.LoadLDSTile(), lds=buffer, tile=rows),
-        ]
-        insert_before(graph, store, through)
-        graph.mapper.connect(store, rows, dims.MacroTile)
-        room, found = room - size, True
-    if not found:
-        raise NotApplicable("no result is left for the threads to store, or shared memory has no room for it")
 
 
 def lower_copy(graph: KernelGraph, copy: int) -> None:

@@ -15,7 +15,7 @@ from kgraph.graph.kernel import KernelGraph
 from kgraph.passes.base import tile_level_pass
 from kgraph.passes.matrix import instruction_of
 from kgraph.transforms import replace_tile
-from kgraph.transforms.editing import add_op, append, detach, insert_after, redirect
+from kgraph.transforms.editing import add_op, append, detach, insert_after, redirect, update_op
 from kgraph.transforms.loops import unrolled_loop
 
 _NARROWEST = 16
@@ -63,7 +63,8 @@ def _feeding_only(flow: Dataflow, store: int, width: int) -> list[int]:
     for op in reversed(section[: section.index(store)]):
         written = _tiles(graph, flow.effects[op].writes, width)
         if (
-            isinstance(graph.control[op], ops.Assign | ops.LoadTiled)
+            isinstance(graph.control[op], ops.Assign | ops.LoadTiled | ops.LoadLDSTile)
+            and not getattr(graph.control[op], "transposed", False)
             and written
             and not _gathers(graph, op)
             and flow.definition(written[0]) == op
@@ -83,7 +84,7 @@ def _loop_over_columns(flow: Dataflow, group: list[int], width: int, columns: in
     slices = []
     for whole in _tiles(graph, inside.touched, width):
         piece = coordinates.add(replace(coordinates[whole], sizes=(graph.shape(whole)[0], columns)))
-        loads = [op for op in group if isinstance(graph.control[op], ops.LoadTiled)]
+        loads = [op for op in group if isinstance(graph.control[op], ops.Load)]
         replace_tile(graph, set(group) - set(loads), whole, piece)
         for load in loads:
             redirect(graph, load, {whole: piece})
@@ -92,7 +93,9 @@ def _loop_over_columns(flow: Dataflow, group: list[int], width: int, columns: in
     moved = {position(1, width).data: ref(part) * columns + position(1, columns)}
     for op in group:
         graph.control[op] = graph.control[op].rewritten(lambda expr: expr.substitute(moved))
-        if user := graph.mapper.get(op, dims.User):
+        if isinstance(payload := graph.control[op], ops.LoadLDSTile):
+            update_op(graph, op, origin=(payload.origin[0], payload.origin[1] + ref(part) * columns))
+        elif user := graph.mapper.get(op, dims.User):
             row, column = graph.axes(user)
             in_part = coordinates.add(dims.MacroTileIndex(1, size=columns))
             coordinates.add(edges.Tile(), [column], [part, in_part])

@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import itertools
 
-import numpy as np
-
 from kgraph.analysis.dataflow import Dataflow
-from kgraph.analysis.occupancy import REGISTERS_FOR_ADDRESSES, words_of
+from kgraph.analysis.occupancy import REGISTERS_FOR_ADDRESSES, register_limit, words_of
 from kgraph.analysis.shared import check_shared_limit, shared_memory
 from kgraph.errors import GraphError, LimitError, NotApplicable
 from kgraph.graph import dims, ops
 from kgraph.graph.expr import FALSE, ref
 from kgraph.graph.indexing import Indexer
 from kgraph.graph.kernel import KernelGraph
-from kgraph.graph.layouts import TileLayout
 from kgraph.passes.base import compute_threads, tile_level_pass, workitem
 from kgraph.passes.copies import lower_copy
+from kgraph.passes.exchanges import add_exchanges
 from kgraph.passes.matrix import is_asynchronous, lower_product
 from kgraph.passes.widths import widen_access
 from kgraph.targets import target_of
-from kgraph.transforms.editing import add_op, append, detach, insert_after, insert_before, update_dimension
+from kgraph.transforms.editing import add_op, append, detach, insert_before, update_dimension
 
 
 @tile_level_pass
@@ -47,7 +45,7 @@ def lower_to_threads(graph: KernelGraph) -> None:
         if graph.control[op].registers is dims.MacroTile:
             widen_access(indexer, op)
     for op in flow.find(ops.Reduce):
-        _add_exchanges(indexer, op)
+        add_exchanges(indexer, op)
     for op in flow.find(ops.TensorContraction):
         if is_asynchronous(graph, op):
             if not graph.control[op].queued:
@@ -66,11 +64,7 @@ def _check_registers(flow: Dataflow, indexer: Indexer) -> None:
     graph, target = flow.graph, target_of(flow.graph)
     tiles = [tile for tile in graph.coordinates.find(dims.MacroTile) if flow.writers[tile]]
     words = {t: words_of(indexer, t) for t in tiles}
-    roles = [graph.control[role].registers or 0 for role in flow.find(ops.Role)]
-    limit = min(
-        target.registers_per_thread,
-        max([target.registers // graph.kernel.resident // (graph.kernel.threads or 1), *roles]),
-    )
+    limit = register_limit(graph)
     sums = [op for op in flow.find(ops.TensorContraction) if graph.control[op].accumulate is not FALSE]
     totals = [(flow.parent[op], graph.mapper.need(op, "dest")) for op in sums]
     together = [{tile for parent, tile in totals if parent == block} for block, _ in totals] + [{t} for t in tiles]
@@ -83,16 +77,6 @@ def _check_registers(flow: Dataflow, indexer: Indexer) -> None:
             f"{names} would need {needed} registers in each of {compute_threads(graph)} threads; the limit on "
             f"{target.name} is {limit}. A tile with 1/{factor} of the elements would fit."
         )
-
-
-def _add_exchanges(indexer: Indexer, op: int) -> None:
-    """Lanes that hold different parts of a reduced axis combine their results in a butterfly."""
-    graph, payload = indexer.graph, indexer.graph.control[op]
-    source, dest = (graph.mapper.need(op, role) for role in ("source", "dest"))
-    held, result = (TileLayout(indexer, tile).table()[:, :, 0] for tile in (source, dest))
-    masks = [1 << bit for bit in range(indexer.wave_size.bit_length() - 1)]
-    masks = [m for m in masks if np.any(held[:, m] != held[:, 0]) and np.all(result[:, m] == result[:, 0])]
-    insert_after(graph, op, [add_op(graph, ops.Exchange(payload.combine, mask), dest=dest) for mask in masks])
 
 
 def _elect_leaders(graph: KernelGraph, parent: int) -> None:

@@ -80,7 +80,7 @@ def widen_access(indexer: Indexer, op: int) -> None:
     stores = isinstance(payload, ops.StoreLDSTile) and target.stores_matrices and runs.layout.replica.constant == 0
     if (loads or stores) and width < line and runs.as_matrices():
         update_op(graph, op, width=line, as_matrices=True)
-    elif loads and width < line and runs.as_matrices(turned=True):
+    elif (loads or stores) and width < line and runs.as_matrices(turned=True):
         update_op(graph, op, width=line, as_matrices=True, turned=True)
     else:
         update_op(graph, op, width=width)

@@ -81,17 +81,19 @@ def _tile_numbering(graph: KernelGraph) -> int:
 
 
 @tile_level_pass
-def group_tiles(graph: KernelGraph, rows: int = 16) -> None:
+def group_tiles(graph: KernelGraph, rows: int = 16, only_if_shared: bool = True) -> None:
     """Visit the last two grid axes in bands of `rows`, column by column, so that neighbours share cached tiles.
 
     (i, j) -Flatten-> id   becomes   (band, j, i within the band) -Flatten-> id
+
+    Where no loads are shared, it can still start a band's long columns before its short ones.
     """
     check_count("rows", rows, 64)
     coordinates, numbering = graph.coordinates, _tile_numbering(graph)
     *outer, row, column = [0, *coordinates.inputs(numbering)]
     flow = Dataflow(graph)
     uses = {flow.effects[op].reads & {row, column} for op in flow.find((ops.LoadTiled, ops.LoadTileDirect2LDS))}
-    if not {frozenset({row}), frozenset({column})} <= uses:
+    if not row or (only_if_shared and not {frozenset({row}), frozenset({column})} <= uses):
         raise NotApplicable("no loads are shared along both of the last two grid axes")
     height, width = (as_expr(coordinates[axis].size) for axis in (row, column))
     band = coordinates.add(dims.Grid(size=ceil_div(height, rows), name="band"))

@@ -106,6 +106,19 @@ def _rearrange(op: ops.Transpose | ops.Slice, threads: Threads) -> None:
 
 
 @execute.register
+def _insert(op: ops.Insert, threads: Threads) -> None:
+    launch, source, dest = threads.launch, threads.dimension("source"), threads.dimension("dest")
+    values, (rows, columns) = np.array(threads.read(dest)), threads.register_shape(source)
+    if launch.per_thread:
+        register = launch.prepared(threads.op, lambda: launch.registers.operands(threads.op)[dest])
+        values[:, _registers(threads, register, columns)] = threads.read(source)
+    else:
+        top, left = map(threads.scalar, op.origin)
+        values[top : top + rows, left : left + columns] = threads.read(source)
+    set_tile(threads, dest, values)
+
+
+@execute.register
 def _reduce(op: ops.Reduce, threads: Threads) -> None:
     launch, dest = threads.launch, threads.dimension("dest")
     values, axis = threads.read(threads.dimension("source")), 1 if launch.per_thread else op.axis

@@ -41,7 +41,7 @@ def _elements(op: ops.Transfer, threads: Threads, address: Address) -> tuple[np.
 def _as_vectors(op: ops.Transfer, threads: Threads, offsets: np.ndarray, valid: np.ndarray) -> tuple[Any, Any]:
     """The hardware is given one address, and one predicate, for each run of elements."""
     lane, element = np.ogrid[: offsets.shape[0], : offsets.shape[1]]
-    if getattr(op, "turned", False):
+    if op.turned:
         first, within = (lane - lane % 32 // 4 * 4, element), lane % 32 // 4
     else:
         lanes = 4 if op.as_matrices else 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from kgraph import lang
@@ -14,17 +15,15 @@ from kgraph.kernels.attention.variant import Declarations, Program, Tiling, Vari
 from kgraph.lang.values import Value, as_value
 
 SPLITS = size_symbol("splits")
+# A row's peak rises only for a score this far above it, as in FlashAttention-4, so that the result is seldom rescaled.
+_HEADROOM = 5.0
 
 
 class _Rows:
-    """This workgroup's queries. Where a group's heads share a tile, they alternate down its rows."""
+    """A tile of queries. Where a group's heads share a tile, they alternate down its rows."""
 
-    def __init__(self, variant: Variant, tiling: Tiling, t: Any, b: Value, head: Value) -> None:
-        self.tokens, self.size, group = Tokens(variant, t, b, "q"), tiling.queries, as_value(HQ) // HK
-        tiles = (self.tokens.longest * (group if tiling.shares_heads else 1) + (self.size - 1)) // self.size
-        number = lang.grid(tiles)
-        if variant.right is not None:  # the longest rows go first, so that the last round of workgroups is short
-            number = lang.maximum(tiles - 1 - number, 0)
+    def __init__(self, tiling: Tiling, tokens: Tokens, head: Value, number: Value) -> None:
+        self.tokens, self.size, group = tokens, tiling.queries, as_value(HQ) // HK
         span = lang.Span(number * self.size, self.size)
         if tiling.shares_heads:
             self.kv_head, self.h = head, integer(head * group + span.rows % group, self.size, 1)
@@ -39,7 +38,25 @@ class _Rows:
 def _forward(variant: Variant, tiling: Tiling, t: Any) -> None:
     b, head = lang.grid(B), lang.grid(HK if tiling.shares_heads else HQ)
     split = lang.grid(SPLITS) if variant.split else 0
-    rows, cache = _Rows(variant, tiling, t, b, head), Cache(variant, t, b)
+    tokens, cache = Tokens(variant, t, b, "q"), Cache(variant, t, b)
+    for number in _tiles_of_queries(variant, tiling, tokens):
+        _attend(variant, tiling, t, b, split, _Rows(tiling, tokens, head, number), cache)
+
+
+def _tiles_of_queries(variant: Variant, tiling: Tiling, tokens: Tokens) -> Iterator[Value]:
+    """This workgroup's. Under a causal mask the longest go first, so that the last round of workgroups is short."""
+    rows = tokens.longest * (as_value(HQ) // HK if tiling.shares_heads else 1)
+    tiles = (rows + (tiling.queries - 1)) // tiling.queries
+    number = lang.grid((tiles + 1) // 2 if tiling.mirrored else tiles)
+    from_end = lang.maximum(tiles - 1 - number, 0)
+    if tiling.mirrored:
+        for turn in lang.loop(lang.where(number < from_end, 2, 1)):
+            yield lang.where(turn == 0, from_end, number)
+    else:
+        yield number if variant.right is None else from_end
+
+
+def _attend(variant: Variant, tiling: Tiling, t: Any, b: Value, split: Any, rows: _Rows, cache: Cache) -> None:
     with lang.when(rows.tokens.holds(rows.first)):
         scores, size = Scores(variant, t, rows.tokens, cache), tiling.keys
         share = lang.maximum((cache.length + SPLITS - 1) // SPLITS, 1)
@@ -56,7 +73,8 @@ def _forward(variant: Variant, tiling: Tiling, t: Any) -> None:
             logits = scores.modify(queries @ _operand(variant, t.k[key_index]).T, at).scores
             with lang.when(scores.is_partly_masked(rows.first, rows.last, j, end)):
                 logits[...] = lang.where(scores.visible(at, end), logits, -math.inf)
-            higher = lang.maximum(peak, logits.max(1) * scores.factor)
+            highest = logits.max(1) * scores.factor
+            higher = lang.where(highest > peak + _HEADROOM, highest, peak)
             weights, fade = scores.exp(logits, finite(higher)), lang.exp(peak - finite(higher))
             peak[...] = higher
             total[...] = total * fade + weights.sum(1)

@@ -27,6 +27,7 @@ class Tiling:
     depth: int  # covers hdim_q
     value_depth: int  # covers hdim_v
     shares_heads: bool = False  # the query heads of a group fill one tile together
+    mirrored: bool = False  # a workgroup takes a tile of queries from each end, so that causal work is even
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,7 +21,8 @@ from kgraph.targets.records import Target
 LONG = 4096  # stands for a symbolic size
 _DEPTHS = (64, 128, 256)
 _FOR_INDICES = 1024  # bytes of shared memory, through which the indices of a gather change layouts
-_BASE = default_pipeline().without("group_tiles", "take_turns")  # the two groups of threads fall into step anyway
+# Two groups of threads fall into step without taking turns.
+_BASE = default_pipeline().without("group_tiles", "stage_loads", "defer_stores", "take_turns")
 _ROLES = _BASE.with_options("specialize_warps", producer_registers=24)
 
 # How each kind of kernel is lowered. A persistent grid hands out tiles in a fixed order, so it needs equal ones.

@@ -102,6 +102,7 @@ def _by_id(work: Workload, target: Target, identifier: str, reasons: list[str]) 
     obstacles = {
         "its atomics add in no fixed order, and the problem is deterministic": config.atomic and work.deterministic,
         "this problem has no Stream-K kernel": config.streamed and not work.can_stream,
+        "this problem has no tile product to swap": config.swapped and work.elementwise,
         "this problem's operands cannot be packed": config.packed and not work.can_pack,
     }
     for obstacle in (text for text, present in obstacles.items() if present):

@@ -37,6 +37,10 @@ class Config:
             raise ArgumentError("a Stream-K kernel shares K out by itself, so its split_k is 1")
 
     @property
+    def sides(self) -> dict[str, int]:
+        return dict(zip(("tile_m", "tile_n", "tile_k"), self.tile, strict=True))
+
+    @property
     def reduction(self) -> Reduction:
         if self.streamed or self.split_k == 1:
             return Reduction.STREAM if self.streamed else Reduction.NONE

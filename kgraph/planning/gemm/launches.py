@@ -15,8 +15,10 @@ from kgraph.kernels.products import Finish, Operands, Product, Reduction, TilePr
 from kgraph.passes import Pipeline, default_pipeline
 from kgraph.planning.gemm.choice import Choice, Wishes
 from kgraph.planning.gemm.config import Config
+from kgraph.planning.gemm.model import turns_results
 from kgraph.planning.gemm.shapes import Sizer
 from kgraph.planning.gemm.workload import Workload
+from kgraph.planning.pipelines import pipeline_for
 from kgraph.planning.plan import Plan
 from kgraph.planning.stage import Stage
 from kgraph.targets.records import Target
@@ -42,7 +44,7 @@ def plan_product(
     sizes = dict(sizes)
     if reduction is Reduction.STREAM:
         programs.append(Finish(operands, config.tile, config.swapped, reduction))
-        steps = work.batch * math.prod(work.counts({f"tile_{a}": n for a, n in zip("mnk", config.tile, strict=True)}))
+        steps = work.batch * math.prod(work.counts(config.sides))
         sizes["workers"] = max(1, min(target.multiprocessors * config.resident, int(steps)))
     elif reduction is not Reduction.NONE:
         width = min(128, 1 << max(2, (work.n - 1).bit_length()))
@@ -52,9 +54,8 @@ def plan_product(
     buffers = [replace(p, access=Access.OUT) for name, p in declared.items() if name not in {q.name for q in signature}]
     fixed = {name: size for name, size in sizes.items() if not is_symbolic(size)}
     storage = {**storage, **{buffer.name: buffer.usual_storage(fixed) for buffer in buffers}}
-    pipelines: dict[TileProgram, Pipeline] = {
-        product: _own(wishes, target) if wishes.pipeline else _pipeline(config, work, target)
-    }
+    own = wishes.pipeline and pipeline_for(target.name, wishes.num_stages, wishes.pipeline, wishes.instruction)
+    pipelines: dict[TileProgram, Pipeline] = {product: own or _pipeline(config, work, target)}
     launches = [
         ops.Launch(_stage(each, pipelines.get(each) or default_pipeline(target.name), storage)) for each in programs
     ]
@@ -74,31 +75,23 @@ def plan_product(
 
 
 def _pipeline(config: Config, work: Workload, target: Target) -> Pipeline:
+    if work.elementwise:
+        return default_pipeline(target.name)
     is_split, (rows, columns) = config.split_k > 1, config.tile[1::-1] if config.swapped else config.tile[:2]
     sizer = Sizer(target, work.dtype, (DType.F32 if is_split else work.out_dtype).bytes, config.instruction)
-    chosen = default_pipeline(target.name).without("take_turns").with_options("pipeline_copies", stages=config.stages)
-    if config.instruction:
-        chosen = chosen.with_options("select_matrix_instructions", shape=config.instruction)
+    chosen = pipeline_for(target.name, config.stages, instruction=config.instruction).without("take_turns")
     if config.instruction or config.resident > 1:
         threads = sizer.threads(rows, columns, config.resident)
         chosen = chosen.with_options("distribute_workgroups", threads=threads, resident=config.resident)
+    tiles = work.batch * math.prod(work.counts(config.sides)[:2]) * config.split_k
     if config.streamed:
         chosen = chosen.without("persist")
+    if not work.is_symbolic and tiles <= target.multiprocessors:  # there is no next tile
+        chosen = chosen.without("defer_stores")
     along_rows = config.swapped == (work.out.along == "m" and not is_split)
-    staged = along_rows and sizer.staging_bytes(rows, columns, config.tile[2], config.resident, config.stages)
+    can_stage = along_rows or (not is_split and turns_results(work, target))
+    staged = can_stage and sizer.staging_bytes(rows, columns, config.tile[2], config.resident, config.stages)
     return chosen if staged else chosen.without("stage_stores", "coalesce_stores")
-
-
-def _own(wishes: Wishes, target: Target) -> Pipeline:
-    assert wishes.pipeline
-    pipeline = (
-        wishes.pipeline.with_options("specialize", target=target.name)
-        if "specialize" in wishes.pipeline
-        else wishes.pipeline
-    )
-    if wishes.instruction:
-        pipeline = pipeline.with_options("select_matrix_instructions", shape=wishes.instruction)
-    return pipeline.with_options("pipeline_copies", stages=wishes.num_stages) if wishes.num_stages else pipeline
 
 
 def _stage(program: TileProgram, pipeline: Pipeline, storage: Mapping[str, Storage]) -> Stage:

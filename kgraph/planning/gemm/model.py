@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from kgraph.analysis.occupancy import shared_budget
 from kgraph.graph.descriptors import LINE_BYTES
 from kgraph.planning.gemm.config import SMALLEST_STAGED
 from kgraph.planning.gemm.shapes import Columns
@@ -39,7 +40,8 @@ class Constants:
     direct_element: float = 0.119  # ns, for one that threads store along their rows
     crossed_element: float = 0.105  # ns, for one that threads store across their rows
     coalesced_element: float = 0.0913  # ns, for one that is not aligned
-    read_element: float = 0.0457  # ns, for one that the epilogue loads
+    read_element: float = 0.12  # ns, for one that the epilogue's threads load
+    staged_read_element: float = 0.01  # ns, for one that the copy engine fetches for them
     activation_element: float = 0.0568  # ns
     atomic_element: float = 0.225  # ns
     paired_overlap: float = 0.403  # the share of an epilogue that a second workgroup does not hide
@@ -99,7 +101,7 @@ def estimate(work: Workload, target: Target, columns: Columns, constants: Consta
         _slowest(c.sharpness, _computing(work, target, x, c, together), fetching, waiting, boxes) + c.step * _NANOSECOND
     )
     step += by_threads * c.unaligned_element * _NANOSECOND + (by_threads > 0) * c.latency * _MICROSECOND / 2
-    epilogue = c.tile * _MICROSECOND + area * _storing(work, x, c) * _NANOSECOND
+    epilogue = c.tile * _MICROSECOND + area * _storing(work, target, x, c) * _NANOSECOND
     exposed = np.where(together > 1, 2 * (1 + (rounds - 1) * min(c.paired_overlap, 1)), rounds) - x["streamed"]
     outputs = work.outputs(x)
     partials = 4 * np.where(
@@ -126,6 +128,9 @@ def estimate(work: Workload, target: Target, columns: Columns, constants: Consta
     ) / (dram * c.pack_share)
     launches = x["packed_a"] + x["packed_b"] if work.packs_apart else packed_bytes > 0
     seconds += launches * c.next_launch * _MICROSECOND + packing
+    if work.elementwise:  # memory bounds them all, and the model does not tell them apart
+        moved = work.a.bytes + work.b.bytes + work.out.bytes
+        seconds = np.full_like(seconds, c.launch * _MICROSECOND + moved / (dram * c.pack_share))
     workspace = np.where(x["streamed"], 8 * slots * area, partials) + packed_bytes
     return {
         "workgroups": np.where(x["streamed"], slots, tiles),
@@ -134,6 +139,18 @@ def estimate(work: Workload, target: Target, columns: Columns, constants: Consta
         "workspace_bytes": workspace + 256 * ((partials > 0) + x["packed_a"] + x["packed_b"]),
         "seconds": seconds,
     }
+
+
+def stages_beside_reads(work: Workload, target: Target, x: Columns) -> Any:
+    """The most stages that leave room for the copy engine to fetch the epilogue's tiles, as `stage_loads` has it."""
+    budget = np.where(x["resident"] > 1, shared_budget(target, 2), shared_budget(target, 1))
+    room = budget - x["rows"] * (x["columns"] * work.out_dtype.bytes * work.read_tiles + LINE_BYTES)
+    return room // ((x["rows"] + x["columns"]) * x["tile_k"] * work.dtype.bytes)
+
+
+def turns_results(work: Workload, target: Target) -> bool:
+    """Whether a result can be transposed, at no cost, on its way to the copy engine."""
+    return target.stores_matrices and work.out_dtype.bits == 16 and work.out.is_direct
 
 
 def is_read_singly(work: Workload, target: Target, operand: Operand) -> bool:
@@ -177,17 +194,23 @@ def _copying(work: Workload, x: Columns, c: Constants) -> tuple[Any, Any]:
         width = np.where(along_k, line, np.gcd(side.astype(int), line))
         straddled = c.straddled_line * operand.straddling + c.split_sector * (operand.straddling > 0.8)
         elements = elements + side * x["tile_k"] * (1 + straddled * (1 - packed) + c.narrow_line * (line / width - 1))
-        boxes = boxes + np.where(along_k, x["tile_k"] / line * (1 + side / 64), side / width * (1 + x["tile_k"] / 64))
+        boxes = boxes + np.where(
+            along_k, np.ceil(x["tile_k"] / line) * (1 + side / 64), side / width * (1 + x["tile_k"] / 64)
+        )
     return elements * work.dtype.bytes, boxes
 
 
-def _storing(work: Workload, x: Columns, c: Constants) -> Any:
+def _storing(work: Workload, target: Target, x: Columns, c: Constants) -> Any:
     """Nanoseconds for each element of a tile."""
     is_split = x["split_k"] > 1
-    along_rows = np.where(is_split, x["swapped"] == 0, x["swapped"] == (work.out.along == "m"))
+    along_rows = np.where(
+        is_split, x["swapped"] == 0, (x["swapped"] == (work.out.along == "m")) | turns_results(work, target)
+    )
     aligned = np.where(is_split, work.n % 4 == 0, work.out.is_direct)
     staged = np.where(aligned, c.staged_element * np.where(is_split, 4, work.out_dtype.bytes), c.coalesced_element)
     staged = staged * (1 + c.straddled_store * work.out.straddling * aligned)
     plain = np.where(x["rows"] * x["columns"] >= SMALLEST_STAGED, staged, c.direct_element)
-    extras = work.read_tiles * c.read_element + work.has_activation * c.activation_element
+    is_staged = bool(target.copy_engine) & aligned & (x["stages"] <= stages_beside_reads(work, target, x))
+    reading = np.where(is_staged, c.staged_read_element, c.read_element)
+    extras = work.read_tiles * reading + work.has_activation * c.activation_element
     return np.where(along_rows, plain, c.crossed_element) + np.where(is_split, x["atomic"] * c.atomic_element, extras)

@@ -50,9 +50,10 @@ def shapes(
     tile: Tile | None = None,
     instruction: Tile | None = None,
     stages: int | None = None,
+    half_lines: bool = False,
 ) -> Columns:
     """Every shape that fits; or, for a tile that is forced, its usual one."""
-    sizer = Sizer(target, dtype, stored_bytes, instruction, stages)
+    sizer = Sizer(target, dtype, stored_bytes, instruction, stages, half_lines)
     found = (
         sizer.with_stages(*tile)[:1] if tile else [s for s in sizer.fitting() if s.on_matrix_units or not instruction]
     )
@@ -78,6 +79,7 @@ class Sizer:
     stored_bytes: int
     instruction: Tile | None
     forced_stages: int | None = None
+    half_lines: bool = False
 
     @cached_property
     def units(self) -> list[MatrixInstruction]:
@@ -95,12 +97,13 @@ class Sizer:
             yield from self._on_fragments(line) if self.target.loads_fragments else self._on_buffers(line)
 
     def _on_buffers(self, line: int) -> Iterator[Shape]:
-        for rows, columns, lines, resident in itertools.product(_ROWS, _COLUMNS, (1, 2, 4), (1, 2)):
-            for shape in self.with_stages(rows, columns, line * lines, resident):
+        depths = [*[line // 2] * self.half_lines, line, 2 * line, 4 * line]
+        for rows, columns, depth, resident in itertools.product(_ROWS, _COLUMNS, depths, (1, 2)):
+            for shape in self.with_stages(rows, columns, depth, resident):
                 at_launch = self.target.registers // (resident * (shape.threads + GROUP))
                 roomy = shape.sums <= (96 if shape.threads > 2 * GROUP else MOST_SUMS) and shape.occupancy >= resident
                 roomy &= columns // 2 + 32 <= at_launch  # one instruction's accumulator
-                if roomy and shape.stages >= (3 if lines == 1 else 4) - (resident > 1 and lines > 1):
+                if roomy and shape.stages >= (4 if depth > line and resident == 1 else 3):
                     yield shape
 
     def _on_fragments(self, line: int) -> Iterator[Shape]:

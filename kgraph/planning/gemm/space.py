@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from kgraph.errors import LimitError
 from kgraph.planning.gemm.config import MAX_SPLITS, Config
-from kgraph.planning.gemm.model import estimate, is_read_singly
+from kgraph.planning.gemm.model import estimate, is_read_singly, stages_beside_reads
 from kgraph.planning.gemm.shapes import Columns, Tile, shapes
 from kgraph.planning.gemm.workload import Workload
 from kgraph.targets.records import Target
@@ -57,6 +57,10 @@ class Forced:
 
 
 def space_of(work: Workload, target: Target, forced: Forced) -> Space:
+    if work.elementwise:
+        wished = {name: x for name in ("tile", "stages", "split_k") if (x := getattr(forced, name))}
+        configs = dict.fromkeys(replace(config, **wished) for config in work.elementwise)
+        return ranked(work, target, _joined([columns_of(work, target, each, [each.split_k]) for each in configs]))
     parts = [part for stored in (work.out_dtype.bytes, 4) for part in _oriented(work, target, forced, stored)]
     half = len(parts) // 2
     whole, split = (_packings(work, target, _joined(group), forced) for group in (parts[:half], parts[half:]))
@@ -75,7 +79,7 @@ def ranked(work: Workload, target: Target, columns: Columns, instruction: Tile |
             f"the kernel needs {least:,} bytes of workspace, and workspace_limit is {work.workspace_limit:,}"
         )
     order = np.flatnonzero(allowed)
-    return Space(work, target, _rows(columns, order[np.argsort(columns["seconds"][order])]), instruction)
+    return Space(work, target, _rows(columns, order[np.argsort(columns["seconds"][order], kind="stable")]), instruction)
 
 
 def columns_of(work: Workload, target: Target, config: Config, splits: list[int]) -> Columns:
@@ -114,7 +118,11 @@ def _oriented(work: Workload, target: Target, forced: Forced, stored_bytes: int)
         table = _set(flipped if swapped else straight, tile_m=m, tile_n=n, swapped=swapped)
         yield _set(table, stages=forced.stages) if forced.stages else table
         return
-    table = shapes(target, work.dtype, stored_bytes, None, forced.instruction, forced.stages)
+    table = shapes(target, work.dtype, stored_bytes, None, forced.instruction, forced.stages, work.has_half_lines)
+    if work.read_tiles and target.copy_engine and not forced.stages:
+        fewer = _set(table, stages=stages_beside_reads(work, target, table))
+        is_new = (fewer["stages"] < table["stages"]) & (fewer["stages"] > table["stages"] // 2)
+        table = _joined([table, _rows(fewer, is_new & (fewer["stages"] >= 3))])
     rows, columns = table["rows"], table["columns"]
     for swapped in (False, True):
         (height, width), across = (work.n, work.m) if swapped else (work.m, work.n), work.a if swapped else work.b

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from kgraph.dtypes import DType
 from kgraph.graph.descriptors import LINE_BYTES
+from kgraph.planning.gemm.config import Config
 
 
 def straddling(pitch_bytes: int) -> float:
@@ -43,6 +44,8 @@ class Workload:
     is_symbolic: bool = False  # then its sizes are only typical ones
     deterministic: bool = False
     workspace_limit: int | None = None
+    has_half_lines: bool = False  # a tile that is half a line deep would waste less of K
+    elementwise: tuple[Config, ...] = ()  # for a sum that has no tile product: its candidates, the best first
 
     def counts(self, columns: Mapping[str, Any]) -> tuple[Any, Any, Any]:
         """How many tiles each candidate has along m, n and k."""

@@ -1,0 +1,115 @@
+"""Storing a tile's result while the next tile's products run."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from kgraph.analysis.dataflow import Dataflow
+from kgraph.analysis.occupancy import REGISTERS_FOR_ADDRESSES, register_limit, words_of
+from kgraph.dtypes import DType
+from kgraph.errors import NotApplicable
+from kgraph.graph import dims, edges, ops
+from kgraph.graph.expr import FALSE, TRUE, ZERO, Expr, const, ref
+from kgraph.graph.indexing import Indexer
+from kgraph.graph.kernel import KernelGraph
+from kgraph.passes.base import tile_level_pass
+from kgraph.transforms import clone_for_loop, for_loop_coords
+from kgraph.transforms.editing import add_op, append, copy_tree, insert_after, insert_before, remove_op
+from kgraph.transforms.loops import loop_range
+
+_SPARE_REGISTERS = 16  # for the part that is being worked out or stored
+
+
+@tile_level_pass
+def defer_stores(graph: KernelGraph) -> None:
+    """Keep a tile's result in registers, and store a part of it after each of the next tile's first products.
+
+    for tile: (for k: c += a @ b); for part: store f(c[part])   becomes
+    for tile: (for k: c += a @ b; store held[k]); for part: held[part] = f(c[part]); and at the end, store held
+    """
+    flow = Dataflow(graph)
+    stores = flow.find(ops.StoreTileFromLDS)
+    if len(stores) != 1 or not flow.find(ops.Parallel):
+        raise NotApplicable("it needs one bulk store, and the copies in a role of their own")
+    _Deferral(flow, stores[0]).build()
+
+
+class _Deferral:
+    def __init__(self, flow: Dataflow, store: int) -> None:
+        graph = self.graph = flow.graph
+        self.parts, self.tiles = flow.around(store)[:2]
+        earlier = [op for op in flow.siblings[self.parts] if flow.rank[op] < flow.rank[self.parts]]
+        loops = [op for op in earlier if self._is_loop(op) and self._sums(op)]
+        if not (self._is_loop(self.parts, unrolled=True) and self._is_loop(self.tiles) and len(loops) == 1):
+            raise NotApplicable("no loop over tiles has one loop of products, and then stores its result in parts")
+        self.products, self.part = loops[0], for_loop_coords(graph, self.parts)[0]
+        body = flow.siblings[store]
+        waits = [op for op in body if isinstance(graph.control[op], ops.Wait)]
+        self.storing = body[body.index(waits[-1]) :]  # from the wait for a free buffer on
+        self.piece = graph.mapper.need(body[body.index(store) - 1], dims.MacroTile)
+        self.origin = ZERO, ref(self.part) * graph.shape(self.piece)[1]
+        own = flow.combined(self.storing)
+        if (own.reads - own.writes - {self.piece}) & flow.combined([self.tiles]).writes:
+            raise NotApplicable("the store's address depends on more than the tile's number")
+        self.held = self._holder()
+        self.pending = graph.coordinates.add(dims.VGPR(DType.I32, size=self._tile_count(), name="held_tile"))
+        self.is_holding = graph.coordinates.add(dims.VGPR(DType.I32, size=2, name="is_holding"))
+
+    def _is_loop(self, op: int, unrolled: bool = False) -> bool:
+        payload = self.graph.control[op]
+        return isinstance(payload, ops.ForLoopOp) and payload.unroll == unrolled
+
+    def _sums(self, loop: int) -> set[int]:
+        control = self.graph.control
+        products = [op for op in control.section(loop) if isinstance(control[op], ops.TensorContraction)]
+        if any(control[op].accumulate is FALSE for op in products):
+            return set()  # such a loop has arithmetic of its own to hide
+        return {self.graph.mapper.need(op, "dest") for op in products}
+
+    def _tile_count(self) -> Expr:
+        return self.graph.coordinates[for_loop_coords(self.graph, self.tiles)[0]].size
+
+    def _holder(self) -> int:
+        """A tile for the whole result, laid out like the one that its parts are cut from."""
+        graph, coordinates, indexer = self.graph, self.graph.coordinates, Indexer(self.graph)
+
+        def layout(tile: int) -> list[int]:
+            return coordinates.parents(tile, edges.Layout)
+
+        cuts = [op for op in graph.control.section(self.parts) if graph.control[op] == ops.Slice(self.origin)]
+        alike = [op for op in cuts if layout(graph.mapper.need(op, "dest")) == layout(self.piece)]
+        if not alike or not coordinates[self.piece].dtype.is_narrow_float:
+            raise NotApplicable("the result is not a narrow float, in the layout of a product")
+        whole = graph.mapper.need(alike[0], "source")
+        held = coordinates.add(replace(coordinates[self.piece], sizes=graph.shape(whole), name="held"))
+        coordinates.add(edges.Layout(), layout(whole), [held])
+        needed = sum(words_of(indexer, tile) for tile in (*self._sums(self.products), held))
+        if (needed := needed + REGISTERS_FOR_ADDRESSES + _SPARE_REGISTERS) > (limit := register_limit(graph)):
+            raise NotApplicable(f"holding the result would take {needed} registers, of {limit}")
+        return held
+
+    def build(self) -> None:
+        graph, (start, stop, step) = self.graph, loop_range(self.graph, self.products)
+        due, trip = start + ref(self.part) * step, ref(for_loop_coords(graph, self.products)[0])
+        end = start + graph.coordinates[self.part].size * step
+        is_early, is_short = trip < end, stop < end
+        append(graph, self.products, [self._store_parts(is_early, trip.equals(due))])
+        insert_before(graph, self.parts, [self._store_parts(is_short, due >= stop)])
+        insert_after(graph, self.tiles, [self._store_parts(TRUE, TRUE)])
+        for op in self.storing:
+            remove_op(graph, op)
+        append(graph, self.parts, [add_op(graph, ops.Insert(self.origin), source=self.piece, dest=self.held)])
+        tile = ref(for_loop_coords(graph, self.tiles)[0])
+        insert_after(graph, self.parts, [self._set(self.pending, tile), self._set(self.is_holding, const(1))])
+        insert_before(graph, self.tiles, [self._set(self.held, const(0.0)), self._set(self.is_holding, ZERO)])
+
+    def _set(self, variable: int, value: Expr) -> int:
+        return add_op(self.graph, ops.Assign(value), dest=variable)
+
+    def _store_parts(self, is_any_due: Expr, is_due: Expr) -> int:
+        graph, parts = self.graph, clone_for_loop(self.graph, self.parts)
+        cut = add_op(graph, ops.Slice(self.origin), source=self.held, dest=self.piece)
+        body = [cut, *(copy_tree(graph, op) for op in self.storing)]
+        append(graph, parts, body if is_due is TRUE else [add_op(graph, ops.ConditionalOp(is_due), body)])
+        tile = add_op(graph, ops.SetCoordinate(ref(self.pending)), [parts], dest=for_loop_coords(graph, self.tiles)[0])
+        return add_op(graph, ops.ConditionalOp((ref(self.is_holding) > 0) & is_any_due), [tile])
