@@ -17,7 +17,7 @@ def path(tmp_path):
 
 def by_hand():
     shared = Solution(
-        "shared", {"tile": [128, 64], "more": {"swap": True}}, ~p.BetaOne() & p.OutputTilesAtMost(8, 8, 99)
+        "shared", {"tile": [128, 64], "more": {"swap": True}}, ~p.BetaOne() & p.Field("n", "<=", 99, "a limit")
     )
     table = selection.MatchingTable([Row.of(gemm(), shared, 2.5), Row.of(gemm(8), Solution("small"))], "equality")
     rows = [(p.Same(gemm(), "a_type", "transposed"), table), (p.SizeEqual(0, 7) | p.Never(), Single(shared))]

@@ -1,13 +1,14 @@
 import json
 
 import pytest
-from logic_files import GPU, gemm, logic, write
+from logic_files import gemm, logic, write
 from programs import assert_close, wide
 from typer.testing import CliRunner
 
 import kgraph as kg
 from kgraph.cli import app
 from kgraph.planning import selection
+from kgraph.planning.logs import Command
 from kgraph.planning.selection.tensile.bench_lines import read_bench_lines
 
 LINE = "./rocblas-bench -f gemm -r f32_r --transposeA N --transposeB N -m 100 -n 100 -k 64 --alpha 1 --beta 0"
@@ -26,7 +27,7 @@ def select(tmp_path):
 
 
 def test_sizes_are_answered_with_the_reasons(select):
-    (answer,) = json.loads(select(100, 100, 64, "--dtype", "f32", "--json").stdout)["answers"]
+    (answer,) = json.loads(select(100, 100, 64, "--dtype", "f32", "--json").stdout)["reports"]
     assert (answer["solution"]["name"], answer["solution"]["position"]) == ("s1", 1)
     assert [answer["match"][key] for key in ("row", "distance", "speed")] == [[103, 104, 1, 64], 25, 2.5]
     fit = answer["coverage"]  # 2 x 4 tiles of 64 x 32, split 3 ways, on 10 CUs
@@ -46,7 +47,7 @@ def test_a_bad_line_does_not_stop_a_log(select, tmp_path):
     lines = [LINE, "epoch 1", LINE.replace("-n 100", "-n x"), "rocblas-bench -f axpy -n 4", LINE + " --bogus 1"]
     (tmp_path / "log").write_bytes("\ufeff".encode() + "\r\n".join(lines).encode())
     for done in (select(tmp_path / "log", "--json"), select("-", "--json", stdin="\n".join(lines))):
-        (answer,) = json.loads(done.stdout)["answers"]
+        (answer,) = json.loads(done.stdout)["reports"]
         assert done.exit_code == 2 and [place[-6:] for place in answer["lines"]] == ["line 1", "line 5"]
         assert "line 3: -n must be a whole number, not 'x'" in done.stderr and "--bogus" in done.stderr
 
@@ -92,7 +93,7 @@ LINES = {
 @pytest.mark.parametrize("text", LINES, ids=range(len(LINES)))
 def test_bench_lines(text):
     (line,) = read_bench_lines(["start", *f"\x1b[32m{text}\x1b[0m".splitlines(), "-rw-r--r-- 1 log"])
-    assert line == (2, gemm(8, 16, 32, **LINES[text]), None, ())
+    assert line == Command(2, (gemm(8, 16, 32, **LINES[text]),))
 
 
 @pytest.mark.parametrize(
@@ -109,7 +110,7 @@ def test_bench_lines(text):
 )
 def test_a_bad_line_names_its_flag(flags, message):
     (line,) = read_bench_lines([f"rocblas-bench {flags}"])
-    assert line.problem is None and line.error.startswith(message)
+    assert not line.problems and line.error.startswith(message)
 
 
 TUNED = {"MacroTile0": 128, "MacroTile1": 96, "DepthU": 32, "MatrixInstruction": [32, 32, 2, 1], "GlobalSplitU": 2}
@@ -120,10 +121,9 @@ def test_a_solution_becomes_a_kernel_that_runs(tmp_path, random):
         write(tmp_path / "l.yaml", logic([TUNED | {"StaggerU": 32, "WorkGroupMapping": 8}]))
     )
     problem, (a, b) = gemm(140, 100, 72), (random(72, 140).T, random(100, 72).T)
-    nearest = selection.nearest_kernel(library.find_best(problem, GPU), problem, "gfx90a")
-    assert (nearest.changed, nearest.not_carried) == ([], {"StaggerU": 32, "WorkGroupMapping": 8})
     plan = kg.plan(problem, "gfx90a", library=library)
-    assert plan.id == nearest.id == "gemm_128x96x32_s2_mi32x32x2_swapped+2" and "StaggerU=32" in plan.explain()
+    assert plan.id == "gemm_128x96x32_s2_mi32x32x2_swapped+2" and "changed:" not in plan.explain()
+    assert "not carried over: StaggerU=32, WorkGroupMapping=8\n" in plan.explain()
     assert "mfma_f32_32x32x2f32" in plan.stages[0].source()
     assert_close(plan(a, b), wide(a) @ wide(b))
 
@@ -137,14 +137,15 @@ def test_a_solution_becomes_a_kernel_that_runs(tmp_path, random):
     ],
 )
 def test_what_cannot_be_carried_over_is_changed_and_said(settings, changes):
-    nearest = selection.nearest_kernel(selection.Solution("s", TUNED | settings), gemm(), "gfx942")
-    assert all(part in line for part, line in zip(changes, nearest.changed, strict=True))
-    assert "mfma" in kg.plan(gemm(), "gfx942", id=nearest.id).stages[0].source()
+    plan = kg.plan(gemm(), "gfx942", library=selection.Single(selection.Solution("s", TUNED | settings)))
+    changed = [line for line in plan.explain().splitlines() if "changed:" in line]
+    assert all(part in line for part, line in zip(changes, changed, strict=True))
+    assert "mfma" in plan.stages[0].source()
 
 
 def test_another_tile_is_set_beside_the_solution(select):
     words = (100, 100, 64, "--dtype", "f32", "--tile", 128, 128, 32)
-    found = json.loads(select(*words, "--json").stdout)["answers"][0]["kgraph"]
+    found = json.loads(select(*words, "--json").stdout)["reports"][0]["kgraph"]
     assert [found[key]["id"].split("_")[1] for key in ("nearest", "with_tile")] == ["64x32x16", "128x128x32"]
     assert 0 < found["nearest"]["estimated_microseconds"] < found["with_tile"]["estimated_microseconds"]
     assert select(*words).stdout.count("an estimated") == 2

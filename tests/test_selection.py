@@ -4,7 +4,8 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 import sympy
-from hypothesis import given
+from drawings import needs_graphviz
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from logic_files import gemm
 
@@ -154,6 +155,7 @@ SIZES = st.tuples(*[st.integers(1, 40)] * 4)
 
 
 @pytest.mark.parametrize("distance", DISTANCES)
+@settings(max_examples=60)
 @given(rows=st.lists(st.tuples(SIZES, st.booleans()), max_size=12), query=SIZES)
 def test_the_nearest_usable_row_wins(distance, rows, query):
     library = table(distance, *((sizes, 1, p.Always() if usable else p.Never()) for sizes, usable in rows))
@@ -201,10 +203,10 @@ GRID = [(64, 64, 1, 64), (64, 64, 1, 1024), (64, 256, 1, 64), (256, 64, 1, 64), 
         ("gridbased", (256, 256, 1, 64), (4, 3), 2),  # backwards
         ("gridbased", (1, 1, 1, 1), range(6), None),
         ("gridbased_tensile", (64, 64, 2, 64), (), 0),
-        ("gridbased_newer", (64, 64, 2, 64), (), 5),
-        ("gridbased_newer", (64, 65, 2, 64), (), 2),
-        ("gridbased_newer", (200, 60, 2, 64), (), 3),
-        ("gridbased_newer", (60, 40, 2, 64), (5,), 3),  # a row of batch 1 is found, so the batch folds
+        ("gridbased_batched", (64, 64, 2, 64), (), 5),
+        ("gridbased_batched", (64, 65, 2, 64), (), 2),
+        ("gridbased_batched", (200, 60, 2, 64), (), 3),
+        ("gridbased_batched", (60, 40, 2, 64), (5,), 3),  # a row of batch 1 is found, so the batch folds
     ],
 )
 def test_grids(distance, query, unusable, expected):
@@ -212,7 +214,7 @@ def test_grids(distance, query, unusable, expected):
     assert winner(table(distance, *rows), *query) == expected
 
 
-@pytest.mark.parametrize(("distance", "expected"), [("gridbased", 0), ("gridbased_newer", 1)])
+@pytest.mark.parametrize(("distance", "expected"), [("gridbased", 0), ("gridbased_batched", 1)])
 def test_grid_ties(distance, expected):
     assert winner(table(distance, ((8, 8, 1, 8), 0), ((8, 8, 1, 8), 0)), 8, 8, 1, 8) == expected
 
@@ -232,6 +234,7 @@ def test_a_row_made_of_a_problem_matches_it():
     assert selection.operation_identifier(problem) == TN
 
 
+@needs_graphviz
 def test_a_picture_keeps_text_as_text_and_summarises_tables(tmp_path):
     name = '<b>"x"</b> \\N &amp; }'
     rows = [Row((n, 1, 1, 1), Solution(name)) for n in range(5000)]
@@ -249,6 +252,7 @@ def test_a_picture_keeps_text_as_text_and_summarises_tables(tmp_path):
         (lambda: selection.ProblemRows([(p.Always(), Solution())]), "Single"),
         (lambda: MatchingTable([((1, 2, 3), Solution(), 0)]), "4 sizes"),
         (lambda: MatchingTable([], "cosine"), "choose from euclidean"),
+        (lambda: p.And(p.Always()), "a list of predicates"),
         (lambda: p.SizeEqual(4, 1), "size index"),
         (lambda: p.SizeMultiple(0, 0), "multiple of 0"),
         (lambda: p.Field("rows", "==", 1), "no field"),

@@ -38,15 +38,15 @@ def conv(
 ) -> None:
     """Show each distinct convolution as a GEMM, with its plan and with what MIOpen recorded for it."""
     from kgraph.cli.conv_questions import questions
-    from kgraph.cli.conv_reports import planned, print_reports, report
+    from kgraph.cli.conv_reports import planned, report, rows
+    from kgraph.cli.logs import given
     from kgraph.planning.conv import Database
     from kgraph.planning.gemm.choice import Wishes
     from kgraph.runtime.driver import chosen_target
 
-    options = {"stride": stride, "padding": padding, "dilation": dilation, "output_padding": output_padding}
-    options |= {"direction": direction, "layout": layout, "dtype": dtype}
-    given = options | {"groups": groups, "transposed": transposed or None}
-    asked = questions(problem, {name: value for name, value in given.items() if value is not None})
+    per_axis = given(stride=stride, padding=padding, dilation=dilation, output_padding=output_padding)
+    others = given(direction=direction, layout=layout, dtype=dtype, groups=groups, transposed=transposed or None)
+    asked = questions(problem, per_axis | others)
     database = Database(*db) if db else None
     asked.errors += [] if database is None else database.errors
     target = chosen_target(target).name
@@ -55,7 +55,7 @@ def conv(
         reports.append(report(each, places, database) | planned(each, target, wishes, run))
         if refusal := reports[-1].get("refused"):
             asked.errors.append(f"{places[0] if places else each}: {refusal}")
-    print_reports(reports, asked, as_json)
+    asked.print_reports(reports, rows, as_json)
     if asked.errors:
         raise Exit(2)
     if any("run" in each and not each["run"]["correct"] for each in reports):

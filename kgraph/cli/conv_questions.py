@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from kgraph.cli.logs import Questions, read_log
+from kgraph.cli.logs import Questions, flag_of, logged_questions, read_log
 from kgraph.errors import ArgumentError
 from kgraph.planning.conv import Conv, Direction, read_driver_lines
 from kgraph.planning.conv.driver_lines import is_driver_command
@@ -19,19 +19,8 @@ _SIZES = "N C H W K Y X (1D: N C W K X; 3D: N C D H W K Z Y X)"
 def questions(words: Sequence[str], options: dict[str, Any]) -> Questions[Conv]:
     if len(words) > 1 and all(re.fullmatch(_NUMBER, word) for word in words[:2]):
         return Questions({problem: [] for problem in _from_sizes(words, options)})
-    asked, others = Questions[Conv](), 0
-    for origin, text in _texts(words):
-        for line in read_driver_lines(text):
-            asked.add(f"{origin}line {line.number}", line.problems, line.error)
-            others += not (line.problems or line.error)
-    if options:
-        raise ArgumentError(f"{_option(next(iter(options)))} goes with sizes; a MIOpenDriver line states its own")
-    if not (asked.problems or asked.errors):
-        raise ArgumentError(
-            "found no MIOpenDriver line for a convolution; MIOPEN_ENABLE_LOGGING_CMD=1 makes MIOpen log them"
-        )
-    asked.notes += [f"passed over {others} command(s) other than convolution"] * bool(others)
-    return asked
+    if_none = "found no MIOpenDriver line for a convolution; MIOPEN_ENABLE_LOGGING_CMD=1 makes MIOpen log them"
+    return logged_questions(_texts(words), read_driver_lines, options, "convolution", if_none)
 
 
 def _texts(words: Sequence[str]) -> list[tuple[str, str]]:
@@ -64,7 +53,7 @@ def _field(name: str, value: Any) -> Any:
         parts = re.split("[,/] ?", value)
     elif name in ("stride", "padding", "dilation", "output_padding"):
         if not re.fullmatch(f"{_NUMBER}((x|, ?){_NUMBER})*", value):
-            raise ArgumentError(f"{_option(name)} is one number, or one for each axis, such as 2x1; not {value!r}")
+            raise ArgumentError(f"{flag_of(name)} is one number, or one for each axis, such as 2x1; not {value!r}")
         parts = list(map(int, re.findall(_NUMBER, value)))
     else:
         return value
@@ -75,7 +64,3 @@ def _refuse_options(words: Sequence[str]) -> None:
     for word in words:
         if re.match("--?[A-Za-z]", word):
             raise ArgumentError(f"no such option: {word}; a MIOpenDriver flag must follow an operation, such as conv")
-
-
-def _option(field: str) -> str:
-    return "--" + field.replace("_", "-")

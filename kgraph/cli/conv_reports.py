@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from kgraph.cli.logs import Questions, first_places
+from kgraph.cli.logs import Report, Rows
 from kgraph.cli.trial import Trial, try_conv
 from kgraph.errors import KGraphError
 from kgraph.planning.conv import Conv, Database, database_key
@@ -16,8 +14,7 @@ from kgraph.planning.gemm.choice import Wishes
 from kgraph.planning.problems import plan_problem
 
 
-def report(problem: Conv, places: list[str], database: Database | None) -> dict[str, Any]:
-    """All that is said of one problem, as JSON's types."""
+def report(problem: Conv, places: list[str], database: Database | None) -> Report:
     found = {
         "name": str(problem),
         "problem": asdict(problem),
@@ -33,13 +30,14 @@ def report(problem: Conv, places: list[str], database: Database | None) -> dict[
     return found
 
 
-def planned(problem: Conv, target: str, wishes: Wishes, run: bool) -> dict[str, Any]:
+def planned(problem: Conv, target: str, wishes: Wishes, run: bool) -> Report:
     """No kernel is built unless it is run, so a long log is quick. A refusal is a part of the report."""
     found: dict[str, Any] = {}
     try:
         plan = plan_problem(problem, target, wishes)
-        found["plan"] = {"id": plan.id, "stages": [stage.name for stage in plan.stages]}
-        found["plan"] |= {
+        found["plan"] = {
+            "id": plan.id,
+            "stages": [stage.name for stage in plan.stages],
             "workspace_bytes": plan.workspace.total_bytes,
             "reasons": [r.strip() for r in plan._reasons[2:]],
         }
@@ -50,27 +48,11 @@ def planned(problem: Conv, target: str, wishes: Wishes, run: bool) -> dict[str, 
     return found
 
 
-def print_reports(reports: list[dict[str, Any]], asked: Questions[Conv], as_json: bool) -> None:
-    if as_json:
-        print(json.dumps({"reports": reports, "errors": asked.errors}, indent=2))
-    elif reports:
-        print("\n\n".join(map(_text, reports)))
-    asked.print_remarks()
-
-
-def _text(report: dict[str, Any]) -> str:
-    return "\n".join([f"conv {report['name']}", *(f"  {label:<13}{text}" for label, text in _rows(report))])
-
-
-def _rows(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    if report["lines"]:
-        yield "asked at", first_places(report["lines"])
+def rows(report: Report) -> Rows:
+    yield "", f"conv {report['name']}"
     yield "tensors", ", ".join(f"{name} {crossed(shape)}" for name, shape in report["shapes"].items())
-    gemm = report["gemm"]
-    yield (
-        "GEMM",
-        "M {m}, N {n}, K {k}".format_map(gemm) + f", in each of {gemm['groups']} groups" * (gemm["groups"] > 1),
-    )
+    groups = ", in each of {groups} groups" if report["gemm"]["groups"] > 1 else ""
+    yield "GEMM", ("M {m}, N {n}, K {k}" + groups).format_map(report["gemm"])
     yield "work", f"{report['flops'] / 1e9:.4g} GFLOP"
     if plan := report.get("plan"):
         yield "plan", f"{plan['id']}: {', '.join(plan['stages'])}"
@@ -84,7 +66,7 @@ def _rows(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield from _recorded_rows(**report["miopen"])
 
 
-def _recorded_rows(key: str, timings: list[dict[str, Any]], tunings: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
+def _recorded_rows(key: str, timings: list[dict[str, Any]], tunings: list[dict[str, Any]]) -> Rows:
     yield "MIOpen key", key + ": nothing recorded" * (not (timings or tunings))
     for timing in timings:
         yield "find-db", "{time_ms:g} ms, {solver}, workspace {workspace_bytes:,} bytes ({file})".format_map(timing)

@@ -1,5 +1,6 @@
 """`kgraph select`."""
 
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -22,15 +23,25 @@ def select(
     tile: Annotated[
         tuple[int, int, int] | None, Option(help="Also estimate kgraph's kernel with this tile: M N K.")
     ] = None,
-    skip_unsupported: Annotated[bool, Option("--skip-unsupported", help="Only warn of such logic files.")] = False,
-    as_json: Annotated[bool, Option("--json", help="Print the answers as JSON.")] = False,
+    skip_unsupported: Annotated[
+        bool, Option("--skip-unsupported", help="Pass over logic files of unsupported kinds.")
+    ] = False,
+    as_json: Annotated[bool, Option("--json", help="Print the reports as JSON.")] = False,
 ) -> None:
     """Say which rocBLAS or hipBLASLt solution would run a column-major GEMM on a GPU, and why."""
-    from kgraph.cli import answers
+    from kgraph.cli.logs import given
+    from kgraph.cli.select_questions import hardware_named, questions
+    from kgraph.cli.select_reports import report, rows
+    from kgraph.planning.gemm.config import check_forced
+    from kgraph.planning.selection import load_tensile
 
-    hardware = answers.hardware_named(gpu, cu_count, apu)
-    options = {"trans": trans, "dtype": dtype, "out_dtype": out_dtype, "batch": batch, "beta": beta}
-    asked = answers.questions(problem, {name: value for name, value in options.items() if value is not None})
-    answers.report(asked, logic, hardware, skip_unsupported, as_json, tile)
+    check_forced(tile, None, None)
+    hardware = hardware_named(gpu, cu_count, apu)
+    asked = questions(problem, given(trans=trans, dtype=dtype, out_dtype=out_dtype, batch=batch, beta=beta))
+    with warnings.catch_warnings(record=True) as skipped:
+        library = load_tensile(logic, skip_unsupported=skip_unsupported)
+    asked.notes[:0] = [str(warning.message) for warning in skipped]
+    reports = [report(each, places, library, hardware, tile) for each, places in asked.problems.items()]
+    asked.print_reports(reports, rows, as_json, hardware=vars(hardware))
     if asked.errors:
         raise Exit(2)

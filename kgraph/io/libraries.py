@@ -15,8 +15,8 @@ from kgraph.io.records import decode_at, decode_record, encode, encode_record
 from kgraph.planning import selection
 from kgraph.planning.predicates import And, Not, Or, Predicate
 from kgraph.planning.selection import Library, Solution
-from kgraph.planning.selection.predicates import Field, OutputTilesAtMost
-from kgraph.planning.selection.tensile.logic import solution_fields
+from kgraph.planning.selection.predicates import Field
+from kgraph.planning.selection.tensile.fields import solution_fields
 from kgraph.planning.selection.tensile.problem_type import ProblemType
 from kgraph.planning.selection.tensile.rules import SolutionRules
 
@@ -34,7 +34,6 @@ _PREDICATE_KEYS = {
     "Or": ("parts",),
     "Not": ("part",),
     "Field": ("test", "source"),
-    "OutputTilesAtMost": ("tile_m", "tile_n", "count"),
     "SolutionRules": ("problem_type", "fields"),
 }
 _OPTIONAL_KEYS = ("version", "source", "fields")
@@ -132,8 +131,6 @@ class _Writer:
         elif type(test) is Field:
             record = {"test": [test.field, test.relation, _constant(test.value)]}
             record |= {"source": encode(str, test.source)} if test.source else {}
-        elif type(test) is OutputTilesAtMost:
-            record = encode_record(test)
         elif type(test) is SolutionRules:
             record = {"problem_type": self.problem_types.setdefault(test.problem_type, len(self.problem_types))}
             record |= {} if owner and owner.settings == test.fields else {"fields": _settings(test.fields)}
@@ -202,8 +199,6 @@ class _Reader:
                 return Field(field, relation, _constant(constant), expect(str, record.get("source", "")))
             case "Field", _:
                 raise FormatError(f"a test is [field, relation, value], not {reprlib.repr(record['test'])}")
-            case "OutputTilesAtMost", _:
-                return decode_record(OutputTilesAtMost, record)
         fields = solution_fields(expect(dict, record.get("fields", settings)), "its rules")
         return SolutionRules(_item(self.problem_types, record["problem_type"], "problem type"), fields)
 

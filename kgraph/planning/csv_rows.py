@@ -7,10 +7,10 @@ import io
 import re
 from collections.abc import Callable, Sequence
 from os import PathLike
-from pathlib import Path
 from typing import Any, TypeVar
 
 from kgraph.errors import FormatError, KGraphError
+from kgraph.files import read_text
 
 T = TypeVar("T")
 
@@ -26,11 +26,7 @@ def read_rows(
 
     `value` is given a column's name, a cell in lower case, and whether a comma is the decimal mark.
     """
-    try:
-        text = Path(path).read_bytes().decode("utf-8-sig", errors="replace")
-    except OSError as error:
-        raise FormatError(f"cannot read {path}: {error.strerror}") from None
-    lines = io.StringIO(text, newline=None).readlines()
+    lines = io.StringIO(read_text(path), newline=None).readlines()
     delimiter = next((mark for line in lines for mark in ",;\t|" if _is_header(line.split(mark))), None)
     if delimiter is None:
         raise FormatError(f"{path} has no header row with the columns m, n and k; it must be a CSV file in UTF-8")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,6 +20,8 @@ _RELATIONS: dict[str, tuple[Callable[[Any, Any], Any], str]] = {
 
 
 class Refusal(NamedTuple):
+    """Why a predicate does not hold: the `field` at fault, and the `reason`."""
+
     field: str
     reason: str
 
@@ -28,7 +30,7 @@ class Refusal(NamedTuple):
 
 
 class Predicate:
-    """Call it for a bool, or ask for its `refusals`. Combine predicates with &, | and ~."""
+    """A condition. Call it for a bool, or ask for its `refusals`. Predicates combine with &, | and ~."""
 
     def refusals(self, subject: Any) -> Iterator[Refusal]:
         """Each reason why it does not hold of `subject`; none if it does."""
@@ -57,6 +59,8 @@ class _Junction(Predicate):
     parts: tuple[Predicate, ...] = ()
 
     def __post_init__(self) -> None:
+        if not isinstance(self.parts, Iterable):
+            raise ArgumentError(f"{type(self).__name__} takes a list of predicates, not {self.parts!r}")
         vars(self).update(parts=tuple(self.parts))
         for part in self.parts:
             check_predicate(part)
@@ -67,7 +71,7 @@ class _Junction(Predicate):
 
 
 class And(_Junction):
-    """With no parts, it always holds."""
+    """Every predicate in `parts` holds, as `a & b` says of two. With none, it always holds."""
 
     def refusals(self, subject: Any) -> Iterator[Refusal]:
         for part in self.parts:
@@ -78,7 +82,7 @@ class And(_Junction):
 
 
 class Or(_Junction):
-    """With no parts, it never holds."""
+    """Some predicate in `parts` holds, as `a | b` says of two. With none, it never holds."""
 
     def refusals(self, subject: Any) -> Iterator[Refusal]:
         if not self.parts:
@@ -93,6 +97,8 @@ class Or(_Junction):
 
 @dataclass(frozen=True)
 class Not(Predicate):
+    """The predicate `part` does not hold, as `~part` says."""
+
     part: Predicate
 
     def __post_init__(self) -> None:

@@ -34,6 +34,8 @@ _NUMBERS = re.compile("-?[0-9]{1,19}(?:,-?[0-9]{1,19})*+")
 
 
 class Timing(NamedTuple):
+    """A solver's time and workspace, from a find-db. A negative time was not measured."""
+
     solver: str
     time_ms: float
     workspace_bytes: int
@@ -42,7 +44,7 @@ class Timing(NamedTuple):
 
 
 class Tuning(NamedTuple):
-    """`parameters` are numbers, or else the whole text, such as a kernel id."""
+    """A solver's `parameters`, from a perf-db: numbers, or else the whole text, such as a kernel id."""
 
     solver: str
     parameters: tuple[int, ...] | str
@@ -50,7 +52,7 @@ class Tuning(NamedTuple):
 
 
 class Recorded(NamedTuple):
-    """The timings come fastest first."""
+    """What MIOpen recorded for a problem: its `timings`, the fastest first, and its `tunings`."""
 
     timings: list[Timing]
     tunings: list[Tuning]
@@ -63,7 +65,7 @@ class _Record(NamedTuple):
 
 
 class Database:
-    """Find-db and perf-db files, in any mix. Damaged lines are left out, and listed in `errors`."""
+    """MIOpen's find-db and perf-db text files, in any mix. Damaged lines are left out, and listed in `errors`."""
 
     def __init__(self, *paths: str | PathLike[str]) -> None:
         self.errors: list[str] = []
@@ -76,6 +78,7 @@ class Database:
         return len(self._records)
 
     def lookup(self, problem: Conv) -> Recorded:
+        """The `timings` of a problem's solvers, the fastest first, and the `tunings` of their parameters."""
         timings, tunings = [], []
         for entries, is_find, file in (record for key in _keys(problem) for record in self._records.get(key, ())):
             if is_find:

@@ -6,12 +6,12 @@ import re
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from kgraph.dtypes import DType
 from kgraph.errors import ArgumentError, KGraphError
 from kgraph.planning.conv.problem import Conv, Direction, Layout
-from kgraph.planning.logs import joined_lines
+from kgraph.planning.logs import Command, joined_lines
 
 T = TypeVar("T")
 
@@ -62,27 +62,22 @@ _WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|\S)+""")
 _QUOTING = "\"'`\\,"
 
 
-class DriverLine(NamedTuple):
-    """With neither problems nor an error, the line runs an operation other than convolution."""
+def read_driver_lines(log: str | Iterable[str]) -> Iterator[Command[Conv]]:
+    """The `number`, `problems` and `error` of each MIOpenDriver command in a log, given as text or as lines.
 
-    number: int
-    problems: tuple[Conv, ...] = ()
-    error: str | None = None
-
-
-def read_driver_lines(lines: Iterable[str]) -> Iterator[DriverLine]:
-    """Each driver command in a log. Other lines are passed over, and a bad command does not stop the rest."""
-    for number, command in _commands(lines.splitlines() if isinstance(lines, str) else lines):
+    Other lines are passed over, and a bad command does not stop the rest.
+    """
+    for number, command in _commands(log):
         try:
-            yield DriverLine(number, tuple(_problems(command) if command["operation"].startswith("conv") else ()))
+            yield Command(number, tuple(_problems(command) if command["operation"].startswith("conv") else ()))
         except KGraphError as error:
-            yield DriverLine(number, error=str(error))
+            yield Command(number, error=str(error))
 
 
 def read_driver_line(line: str) -> list[Conv]:
     if not isinstance(line, str):
         raise ArgumentError(f"a MIOpenDriver command is a string, not {reprlib.repr(line)}")
-    commands = list(_commands(line.splitlines())) or list(_commands([f"MIOpenDriver {line}"]))
+    commands = list(_commands(line)) or list(_commands([f"MIOpenDriver {line}"]))
     if len(commands) != 1:
         advice = "; conv.read_driver_lines reads a whole log" * bool(commands)
         raise ArgumentError(f"expected one MIOpenDriver command, but found {len(commands)}{advice}")
@@ -90,11 +85,11 @@ def read_driver_line(line: str) -> list[Conv]:
 
 
 def is_driver_command(text: str) -> bool:
-    return any(_commands(text.splitlines()))
+    return any(_commands(text))
 
 
-def _commands(lines: Iterable[str]) -> Iterator[tuple[int, re.Match[str]]]:
-    for number, line in joined_lines((line.removeprefix("\ufeff") for line in lines), _FLAG):
+def _commands(log: str | Iterable[str]) -> Iterator[tuple[int, re.Match[str]]]:
+    for number, line in joined_lines(log, _FLAG):
         if not line.startswith("#"):
             yield from ((number, command) for command in _COMMAND.finditer(line))
 

@@ -26,17 +26,21 @@ def terms(problem: Conv, tensors: Mapping[str, Callable[..., Any]], place: np.nd
         np.array(values)[:, None] for values in (p.stride, p.padding, p.dilation, p.size, p.out_size)
     )
     here = np.array(rest)[:, None]
-    if p.direction is Direction.BACKWARD_WEIGHTS:
-        (n, *pixel), k, c = np.indices((p.n, *p.out_size)).reshape(p.rank + 1, -1), first, second
-        outputs, taps = np.array(pixel), here
+
+    def summed(*sizes: int) -> tuple[np.ndarray, np.ndarray]:
+        indices = np.indices(sizes).reshape(len(sizes), -1)
+        return indices[0], indices[1:]
+
+    if p.direction is Direction.FORWARD:
+        c, taps = summed(cg, *p.filter)
+        n, k, outputs = first, second, here
+    elif p.direction is Direction.BACKWARD_DATA:
+        k_in_group, taps = summed(kg, *p.filter)
+        n, k, c = first, second // cg * kg + k_in_group, second % cg
+        outputs = (here + padding - taps * dilation) // stride
     else:
-        n, (channel, *tap) = (
-            first,
-            np.indices((cg if p.direction is Direction.FORWARD else kg, *p.filter)).reshape(p.rank + 1, -1),
-        )
-        taps = np.array(tap)
-        k, c = (second, channel) if p.direction is Direction.FORWARD else (second // cg * kg + channel, second % cg)
-        outputs = here if p.direction is Direction.FORWARD else (here + padding - taps * dilation) // stride
+        n, outputs = summed(p.n, *p.out_size)
+        k, c, taps = first, second, here
     inputs = outputs * stride + taps * dilation - padding
     valid = ((inputs >= 0) & (inputs < size) & (outputs >= 0) & (outputs < out_size)).all(0)
     valid &= (inputs == here).all(0) | (p.direction is not Direction.BACKWARD_DATA)

@@ -16,7 +16,7 @@ LARGE_TENSOR = "Large_Tensor"  # in a name, it promises 64-bit indices
 
 
 class Kernel:
-    """A name with its checks, `supports(problem)` and `supports_split_k(problem, split_k)`.
+    """A convolution kernel's name, with its checks `supports(problem)` and `supports_split_k(problem, split_k)`.
 
     By default it supports every problem, with any split. `workspace(problem, split_k)` gives bytes, by default none.
     """
@@ -43,18 +43,19 @@ class Kernel:
 
     @property
     def identifier(self) -> str:
+        """Its key in a registry, which is its name."""
         return self.name
 
 
 class Registry(registry.Registry[Kernel]):
-    """An id that is empty, malformed or unknown is not supported; it is never an error."""
+    """Convolution kernels, under MIOpen's rules for ids. A malformed or unknown id is unsupported, never an error."""
 
     def get_all(self) -> list[Kernel]:
-        """In the order of registration. A priority only decides which of two kernels keeps a name."""
+        """Every kernel, in the order of registration. A priority only decides which of two keeps a name."""
         return [kernel for kernel, _ in self._entries.values()]
 
     def supports_id(self, id: str, problem: Any, split_k_mode: bool = True) -> bool:
-        """In split-K mode an id is `name+split_k`. Otherwise all of it is the name."""
+        """Whether the kernel `name+split_k` can run the problem. Without `split_k_mode`, the whole id is the name."""
         if split_k_mode:
             pair = parse_id(id)
             return pair is not None and self.supports_split_k(*pair, problem)
@@ -62,6 +63,7 @@ class Registry(registry.Registry[Kernel]):
         return bool(kernel and kernel.supports(problem))
 
     def supports_split_k(self, name: str, split_k: int, problem: Any) -> bool:
+        """Whether the kernel of this name can run the problem with this split."""
         kernel = self._eligible(name, problem)
         return bool(kernel and kernel.supports_split_k(problem, split_k))
 
@@ -72,12 +74,13 @@ class Registry(registry.Registry[Kernel]):
         return [(kernel, split) for kernel in kernels for split in splits if kernel.supports_split_k(problem, split)]
 
     def ids(self, problem: Any, split_k_mode: bool = True, deterministic: bool = False) -> list[str]:
+        """The ids of the `pairs`; or, without `split_k_mode`, the names of the kernels that support the problem."""
         if split_k_mode:
             return [f"{kernel.name}+{split_k}" for kernel, split_k in self.pairs(problem, deterministic)]
         return [kernel.name for kernel in self._supporting(problem)]
 
     def max_workspace(self, problem: Any, deterministic: bool = False) -> int:
-        """Enough bytes for any of the `pairs`."""
+        """The most bytes of workspace that any of the `pairs` needs."""
         pairs = self.pairs(problem, deterministic)
         return max((kernel.workspace(problem, split_k) for kernel, split_k in pairs), default=0)
 

@@ -17,9 +17,9 @@ _REQUIRED = [*((key,) for key in DEFAULTS if key != "split_k"), _SPEEDS]
 
 
 def read_ck_benchmarks(path: str | PathLike[str]) -> list[dict[str, Any]]:
-    """A record for each run: the engine's 22 inputs, `is_valid`, `tflops` and `seconds`.
+    """Read a CSV file of Composable Kernel's runs: a record each, of the engine's inputs, `is_valid` and the speed.
 
-    The last two are None for a run that failed. Other columns are ignored.
+    The speed is under `tflops` and `seconds`, which are None for a run that failed. Other columns are ignored.
     """
     return read_rows(path, _COLUMNS, _REQUIRED, _value, _record)
 

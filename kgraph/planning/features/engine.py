@@ -12,15 +12,17 @@ import numpy as np
 from kgraph.errors import ArgumentError
 from kgraph.planning.features import space
 from kgraph.planning.features.formulas import features
-from kgraph.planning.features.inputs import CATEGORIES, FLAGS, blocks, record_columns, table_columns
+from kgraph.planning.features.inputs import CATEGORIES, FLAGS, record_columns
+from kgraph.planning.features.tables import blocks, table_columns
 from kgraph.planning.gemm import Gemm
 
 
 @dataclass(frozen=True)
 class GemmFeatureEngine:
-    """Describes a problem and a kernel on this hardware by 72 numbers. Absent keys take their defaults.
+    """Describes a GEMM and a kernel, on the hardware that the arguments describe, by Composable Kernel's 72 features.
 
-    A column-major output is featurised as the transposed product, and the kernel as that product's.
+    Absent keys take their defaults. A column-major output is featurised as the transposed product, and the kernel as
+    that product's.
     """
 
     num_cus: int = 256
@@ -42,21 +44,25 @@ class GemmFeatureEngine:
 
     @property
     def feature_names(self) -> list[str]:
+        """The names of the features, in order."""
         return [name for name, _ in features(record_columns({}, {}), vars(self))]
 
     @property
     def categorical_features(self) -> list[str]:
+        """The names of the features whose numbers are codes of categories."""
         return list(CATEGORIES)
 
     @property
     def parameter_space(self) -> dict[str, list[Any]]:
+        """The values that each key of a kernel may take."""
         return {key: list(values) for key, values in space.SPACE.items()}
 
     def extract(self, problem: Gemm | Mapping[str, Any], kernel: Mapping[str, Any]) -> np.ndarray:
+        """The features of one problem and one kernel, in the order of `feature_names`."""
         return np.array([value for _, value in features(record_columns(problem, kernel), vars(self))], np.float64)
 
     def extract_batch(self, table: Any) -> np.ndarray:
-        """One row of features for each of a DataFrame, a mapping of columns, or a sequence of records.
+        """A row of features for each row of a DataFrame, a mapping of columns, or a sequence of records.
 
         In a mapping, a single value stands for a whole column. The result is in column-major order.
         """
@@ -72,9 +78,9 @@ class GemmFeatureEngine:
         return result.T
 
     def validate_config(self, config: Mapping[str, Any]) -> bool:
-        """Whether the keys that are present lie in the space. It is far looser than whether a kernel can be built."""
+        """Whether a kernel's keys lie in `parameter_space`, and fit together. Not every such kernel can be built."""
         return space.is_valid(config, self.lds_capacity)
 
     def project_to_valid(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        """A copy with each key snapped to the space on its own; so the whole may still not validate."""
+        """A copy of a kernel with each key snapped to `parameter_space` on its own; the whole may yet be invalid."""
         return {key: space.snapped(key, value) if key in space.SPACE else value for key, value in config.items()}

@@ -15,7 +15,6 @@ from kgraph.planning.selection.query import Hardware, operation_identifier
 from kgraph.planning.selection.solution import Row, Solution
 from kgraph.planning.selection.tables import MatchingTable
 from kgraph.planning.selection.tensile.load import load_tensile
-from kgraph.planning.selection.tensile.nearest import NearestKernel, nearest_kernel
 
 __all__ = [
     "Explanation",
@@ -25,14 +24,12 @@ __all__ = [
     "Library",
     "Master",
     "MatchingTable",
-    "NearestKernel",
     "ProblemMap",
     "ProblemRows",
     "Row",
     "Single",
     "Solution",
     "load_tensile",
-    "nearest_kernel",
     "operation_identifier",
     "predicates",
 ]

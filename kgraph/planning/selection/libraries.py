@@ -7,6 +7,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, ClassVar
 
 from kgraph.errors import ArgumentError
+from kgraph.planning.conv.problem import Conv
 from kgraph.planning.gemm import Gemm
 from kgraph.planning.predicates import Predicate, check_predicate
 from kgraph.planning.selection.explanation import Explanation, Trace
@@ -20,18 +21,19 @@ if TYPE_CHECKING:
 
 
 class Library:
-    """A tree that answers a problem and a hardware with a solution, or with None."""
+    """A tree that answers a problem and a hardware with a solution, or with None. It is the base of every kind."""
 
-    def find_best(self, problem: Gemm, hardware: Hardware | None = None) -> Solution | None:
+    def find_best(self, problem: Gemm | Conv, hardware: Hardware | None = None) -> Solution | None:
+        """The solution that would run the problem, or None."""
         return self._best(Query(problem, hardware), None)
 
-    def find_all(self, problem: Gemm, hardware: Hardware | None = None) -> list[Solution]:
+    def find_all(self, problem: Gemm | Conv, hardware: Hardware | None = None) -> list[Solution]:
         """Every solution that could run the problem, once each."""
         query = Query(problem, hardware)
         return [solution for solution in dict.fromkeys(self._listed(query)) if solution.predicate(query)]
 
-    def explain(self, problem: Gemm, hardware: Hardware | None = None) -> Explanation:
-        """`find_best`'s answer, with the path to it and each refusal on the way."""
+    def explain(self, problem: Gemm | Conv, hardware: Hardware | None = None) -> Explanation:
+        """The answer of `find_best`, with the path to it and each refusal on the way."""
         query, explanation = Query(problem, hardware), Explanation()
         if query.transposed:
             Trace(explanation).note(f"the output is row-major, so this is the transposed product: {list(query.sizes)}")
@@ -43,7 +45,7 @@ class Library:
         return []
 
     def summary(self) -> list[str]:
-        """A heading, and a few lines on what a leaf holds."""
+        """The lines that show this node: a heading, and for a leaf a few on what it holds."""
         return [type(self).__name__]
 
     def _best(self, query: Query, trace: Trace | None) -> Solution | None:
@@ -73,6 +75,7 @@ class Library:
         return library_diagram(self)
 
     def to_pydot(self) -> pydot.Dot:
+        """The tree as a pydot graph."""
         return self._picture().to_pydot()
 
     def draw(self, path: str | PathLike[str]) -> None:
@@ -89,16 +92,17 @@ def _checked(library: Library) -> Library:
     return library
 
 
-def check_solution(solution: object) -> None:
+def _checked_solution(solution: Solution) -> Solution:
     if not isinstance(solution, Solution):
         raise ArgumentError(f"expected a selection.Solution, not {solution!r}")
+    return solution
 
 
 class Single(Library):
+    """A library of one solution, which it gives wherever that solution's predicate holds."""
+
     def __init__(self, solution: Solution | None = None) -> None:
-        if solution is not None:
-            check_solution(solution)
-        self.solution = solution
+        self.solution = None if solution is None else _checked_solution(solution)
 
     def summary(self) -> list[str]:
         if self.solution is None:
@@ -116,12 +120,10 @@ class Single(Library):
 
 
 class FreeSize(Library):
-    """A pool with no table: `find_all` sees it, and `find_best` does not."""
+    """A pool of solutions with no table: `find_all` sees them, and `find_best` does not."""
 
     def __init__(self, solutions: Iterable[Solution] = ()) -> None:
-        self.solutions = tuple(solutions)
-        for solution in self.solutions:
-            check_solution(solution)
+        self.solutions = tuple(map(_checked_solution, solutions))
 
     def summary(self) -> list[str]:
         return [f"FreeSize: {len(self.solutions)} solution(s)"]
@@ -134,7 +136,7 @@ class FreeSize(Library):
         return self.solutions
 
 
-class Rows(Library):
+class _Rows(Library):
     """Ordered (predicate, library) pairs. The first solution wins: a row that answers None is passed over."""
 
     _noun: ClassVar[str]
@@ -147,6 +149,7 @@ class Rows(Library):
             self.append(*row)
 
     def append(self, predicate: Predicate, library: Library) -> None:
+        """Add a row, which is tried after the others."""
         check_predicate(predicate)
         self.rows.append((predicate, _checked(library)))
 
@@ -166,16 +169,20 @@ class Rows(Library):
                 yield from library._listed(query)
 
 
-class HardwareRows(Rows):
+class HardwareRows(_Rows):
+    """Ordered (predicate, library) rows that test the hardware. The first to hold and give a solution wins."""
+
     _noun = "hardware"
 
 
-class ProblemRows(Rows):
+class ProblemRows(_Rows):
+    """Ordered (predicate, library) rows that test the problem. The first to hold and give a solution wins."""
+
     _noun = "problem"
 
 
 class ProblemMap(Library):
-    """Asks only the library under the problem's `operation_identifier`."""
+    """A library for each `operation_identifier`. Only the problem's own is asked."""
 
     def __init__(self, libraries: Mapping[str, Library] | None = None) -> None:
         self.libraries = {str(key): _checked(library) for key, library in dict(libraries or {}).items()}
@@ -197,18 +204,17 @@ class ProblemMap(Library):
 
 
 class Master(Library):
-    """A root, which also numbers the solutions. With None for `solutions`, it numbers those of the library."""
+    """A root that also numbers solutions. With None for `solutions`, it numbers those that `library` holds."""
 
     def __init__(self, solutions: Mapping[int, Solution] | None, library: Library, version: str | None = None) -> None:
         self.library, self.version = _checked(library), version
-        self.solutions = dict(enumerate(dict.fromkeys(library._listed(None))) if solutions is None else solutions)
-        for solution in self.solutions.values():
-            check_solution(solution)
+        numbered = dict(enumerate(dict.fromkeys(library._listed(None))) if solutions is None else solutions)
+        self.solutions = {index: _checked_solution(solution) for index, solution in numbered.items()}
 
     def find_best(
-        self, problem: Gemm, hardware: Hardware | None = None, *, index: int | None = None
+        self, problem: Gemm | Conv, hardware: Hardware | None = None, *, index: int | None = None
     ) -> Solution | None:
-        """`index` forces a solution, which must still pass its own predicate."""
+        """The solution that would run the problem, or None. One that `index` forces must still pass its predicate."""
         return (self.library if index is None else Single(self.solutions.get(index))).find_best(problem, hardware)
 
     def branches(self) -> list[tuple[str, Library]]:

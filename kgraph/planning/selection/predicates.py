@@ -6,12 +6,10 @@ A size index counts through [M, N, batch, K].
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from kgraph.dtypes import as_dtype
 from kgraph.errors import ArgumentError
-from kgraph.graph.sizes import tile_count
 from kgraph.planning.gemm import Gemm
 from kgraph.planning.predicates import And, Compare, Not, Or, Predicate, Refusal
 from kgraph.planning.selection.query import SIZES, Query, field_names, processor_name
@@ -19,7 +17,7 @@ from kgraph.planning.selection.query import SIZES, Query, field_names, processor
 __all__ = [
     "AMDGPU", "Always", "And", "BatchSizeEqual", "BatchSizeMultiple", "BetaOne", "BetaZero", "BoundSizeMultiple",
     "CEqualsD", "CUCount", "CUEfficiency", "EqualityMatching", "Field", "Free0SizeMultiple", "Free1SizeMultiple",
-    "IsAPU", "MaxProblemSizeGreaterThan", "Never", "Not", "OperationIdentifierEqual", "Or", "OutputTilesAtMost",
+    "IsAPU", "MaxProblemSizeGreaterThan", "Never", "Not", "OperationIdentifierEqual", "Or",
     "Predicate", "Processor", "Same", "SizeEqual", "SizeGreaterThan", "SizeInRange", "SizeLessThan", "SizeMultiple",
     "StrideAEqual", "StrideBEqual", "StrideCEqual", "StrideDEqual", "TargetProcessor", "TypesEqual",
 ]  # fmt: skip
@@ -29,7 +27,10 @@ _CU_EFFICIENCY_FLOPS = 2 * 1500**3
 
 
 class Field(Compare):
-    """A field of the problem or the hardware against a constant: Field("lda", "multiple of", 8)."""
+    """A field of the problem or the hardware against a constant, as in `Field("lda", "multiple of", 8)`.
+
+    The other relations are ==, <, <=, > and >=. `source` says who asks for it, and is quoted in a refusal.
+    """
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -40,61 +41,45 @@ class Field(Compare):
         return super().refusals(Query.of(subject))
 
 
-@dataclass(frozen=True)
-class OutputTilesAtMost(Predicate):
-    """Tiles of this size must cover one M x N matrix with at most `count`."""
-
-    tile_m: int
-    tile_n: int
-    count: int
-
-    def __post_init__(self) -> None:
-        if min(self.tile_m, self.tile_n) < 1:
-            raise ArgumentError(f"a tile cannot be {self.tile_m} x {self.tile_n}")
-
-    def refusals(self, subject: Any) -> Iterator[Refusal]:
-        query = Query.of(subject)
-        tiles = tile_count(query.m, self.tile_m) * tile_count(query.n, self.tile_n)
-        if tiles > self.count:
-            yield Refusal("output tiles", f"are {tiles}, but must be at most {self.count}")
-
-    def __str__(self) -> str:
-        return f"at most {self.count} tiles of {self.tile_m} x {self.tile_n}"
-
-
 def Always() -> Predicate:
+    """Holds of everything."""
     return And()
 
 
 def Never() -> Predicate:
+    """Holds of nothing."""
     return Or()
 
 
 def Same(problem: Gemm, *fields: str) -> Predicate:
-    """These fields have the values that they have in `problem`."""
+    """The named fields have the values that they have in `problem`."""
     query = Query(problem)
     return And(tuple(Field(name, "==", getattr(query, name, False)) for name in fields))
 
 
 def AMDGPU(predicate: Predicate | None = None) -> Predicate:
+    """The hardware is an AMD GPU, of which `predicate` also holds."""
     amd = Field("is_amd", "==", True)
     return amd if predicate is None else amd & predicate
 
 
 def Processor(name: str) -> Predicate:
+    """The hardware's processor is `name`, such as "gfx942" or "sm_90"."""
     return Field("processor", "==", processor_name(name))
 
 
 def TargetProcessor(name: str) -> Predicate:
-    """Code for gfx900 also runs on every later AMD GPU."""
+    """Code for the processor `name` runs on the hardware. That for gfx900 runs on every later AMD GPU too."""
     return Field("gfx_version", ">=", 0x900) if processor_name(name) == "gfx900" else Processor(name)
 
 
 def CUCount(count: int) -> Predicate:
+    """The hardware has exactly `count` compute units, or multiprocessors."""
     return Field("cu_count", "==", count)
 
 
 def IsAPU(value: bool = True) -> Predicate:
+    """The hardware is an APU; or, with False, is not."""
     return Field("is_apu", "==", bool(value))
 
 
@@ -105,49 +90,58 @@ def _size(index: int) -> str:
 
 
 def SizeInRange(index: int, min: int = 0, max: int = _UNBOUNDED) -> Predicate:
-    """min <= size < max."""
+    """Size `index`, of (M, N, batch, K), is at least `min` and less than `max`."""
     lower = Field(_size(index), ">=", min)
     return lower if max == _UNBOUNDED else lower & SizeLessThan(index, max)
 
 
 def SizeEqual(index: int, value: int) -> Predicate:
+    """Size `index`, of (M, N, batch, K), is `value`."""
     return Field(_size(index), "==", value)
 
 
 def SizeMultiple(index: int, value: int) -> Predicate:
+    """Size `index`, of (M, N, batch, K), is a multiple of `value`."""
     return Field(_size(index), "multiple of", value)
 
 
 def SizeGreaterThan(index: int, value: int) -> Predicate:
+    """Size `index`, of (M, N, batch, K), is more than `value`."""
     return Field(_size(index), ">", value)
 
 
 def SizeLessThan(index: int, value: int) -> Predicate:
+    """Size `index`, of (M, N, batch, K), is less than `value`."""
     return Field(_size(index), "<", value)
 
 
 def MaxProblemSizeGreaterThan(value: int) -> Predicate:
-    """M or N is."""
+    """M or N is more than `value`."""
     return Field("max_free_size", ">", value)
 
 
 def Free0SizeMultiple(value: int) -> Predicate:
+    """M is a multiple of `value`."""
     return SizeMultiple(0, value)
 
 
 def Free1SizeMultiple(value: int) -> Predicate:
+    """N is a multiple of `value`."""
     return SizeMultiple(1, value)
 
 
 def BatchSizeMultiple(value: int) -> Predicate:
+    """The batch is a multiple of `value`."""
     return SizeMultiple(2, value)
 
 
 def BoundSizeMultiple(value: int) -> Predicate:
+    """K is a multiple of `value`."""
     return SizeMultiple(3, value)
 
 
 def BatchSizeEqual(value: int) -> Predicate:
+    """The batch is `value`."""
     return SizeEqual(2, value)
 
 
@@ -160,45 +154,57 @@ def _stride_equal(tensor: str, index: int, value: int) -> Predicate:
 
 
 def StrideAEqual(index: int, value: int) -> Predicate:
+    """A's stride along `index` (0 rows, 1 columns, 2 batch, as it is stored) is `value`."""
     return _stride_equal("a", index, value)
 
 
 def StrideBEqual(index: int, value: int) -> Predicate:
+    """B's stride along `index` (0 rows, 1 columns, 2 batch, as it is stored) is `value`."""
     return _stride_equal("b", index, value)
 
 
 def StrideCEqual(index: int, value: int) -> Predicate:
+    """C's stride along `index` (0 rows, 1 columns, 2 batch, as it is stored) is `value`."""
     return _stride_equal("c", index, value)
 
 
-StrideDEqual = StrideCEqual  # a Gemm has one leading dimension for both
+def StrideDEqual(index: int, value: int) -> Predicate:
+    """The same as `StrideCEqual`, since a Gemm has one leading dimension for C and D."""
+    return StrideCEqual(index, value)
 
 
 def BetaZero() -> Predicate:
+    """Beta is 0."""
     return Field("beta", "==", 0)
 
 
 def BetaOne() -> Predicate:
+    """Beta is 1."""
     return Field("beta", "==", 1)
 
 
 def CEqualsD() -> Predicate:
+    """C and D are one buffer: the problem has the mode "c_equals_d"."""
     return Field("c_equals_d", "==", True)
 
 
 def TypesEqual(a: object, b: object = None, out: object = None) -> Predicate:
-    """B, and the output with C, are by default of A's type."""
+    """A, B and the output have these types. The last two are by default A's."""
     types = {"a_type": a, "b_type": b or a, "out_type": out or a}
     return And(tuple(Field(name, "==", as_dtype(dtype).value) for name, dtype in types.items()))
 
 
 def OperationIdentifierEqual(identifier: str) -> Predicate:
+    """The problem's `operation_identifier` is `identifier`."""
     return Field("operation", "==", identifier)
 
 
 def CUEfficiency() -> Predicate:
+    """The problem has the mode "cu_efficiency"; or "auto_metric", and is smaller than a cube of side 1500."""
     small = Field("flops", "<", _CU_EFFICIENCY_FLOPS)
     return Field("cu_efficiency", "==", True) | (Field("auto_metric", "==", True) & small)
 
 
-EqualityMatching = Always
+def EqualityMatching() -> Predicate:
+    """Holds of everything. Tensile marks the row of an equality table with it."""
+    return Always()

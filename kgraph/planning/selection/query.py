@@ -6,13 +6,14 @@ import math
 import numbers
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 from kgraph.dtypes import as_dtype
 from kgraph.errors import ArgumentError
 from kgraph.graph.sizes import is_symbolic
+from kgraph.planning.conv.databases import database_key
 from kgraph.planning.conv.problem import Conv
 from kgraph.planning.gemm import Gemm, Mode, sum_dtype
 
@@ -22,7 +23,7 @@ _VARIANTS = ("xf32", "pointer_batched", "grouped", "gradient", "auxiliary_output
 
 @dataclass(frozen=True)
 class Hardware:
-    """Any processor name will do, such as "gfx942" or "sm_90". `name` never affects selection."""
+    """The GPU that a library selects for. Any `processor` will do, such as "gfx942" or "sm_90"; `name` is a label."""
 
     processor: str = "gfx900"
     cu_count: int = 0
@@ -78,7 +79,7 @@ class Query:
         vars(self).update({mode.value: mode in problem.modes for mode in Mode})
         self.variant = variant_name(problem.modes)
         if convolution:
-            self.operation = f"Convolution {replace(convolution, deterministic=False)}"
+            self.operation = _convolution_identifier(convolution)
 
     def _set_operands(self, problem: Gemm) -> None:
         self.transposed = problem.layout[2] == "r"
@@ -130,6 +131,11 @@ def _span(leading: int, rows: int, columns: int) -> int:
     return leading * (columns - 1) + rows if rows and columns else 0
 
 
+def _convolution_identifier(problem: Conv) -> str:
+    """Saved libraries hold it, so it is made of MIOpen's key, which is fixed, and of what that key leaves out."""
+    return f"{'Transposed' * problem.transposed}Convolution{problem.rank}D_{database_key(problem)}"
+
+
 def operation_identifier(problem: Gemm | Conv) -> str:
-    """The key of a ProblemMap, such as Contraction_l_Ailk_Bljk_Cijk_Dijk where nothing is transposed."""
+    """A problem's key in a `ProblemMap`, such as Contraction_l_Ailk_Bljk_Cijk_Dijk where nothing is transposed."""
     return Query(problem).operation

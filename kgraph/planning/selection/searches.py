@@ -16,6 +16,8 @@ Key = tuple[int, ...]
 
 
 class Distance(Choice):
+    """How a matching table picks its row."""
+
     EUCLIDEAN = "euclidean"
     MANHATTAN = "manhattan"
     RATIO = "ratio"
@@ -24,17 +26,8 @@ class Distance(Choice):
     EQUALITY = "equality"
     RANGE = "range"
     GRID_BASED = "gridbased"  # TensileLite's rule of October 2024
-    GRID_BASED_NEWER = "gridbased_newer"
+    GRID_BASED_BATCHED = "gridbased_batched"  # its later rule
     GRID_BASED_TENSILE = "gridbased_tensile"
-
-    @property
-    def measure(self) -> Callable[[Key, Key], float] | None:
-        """How far a key is from a query, for the distances that take the nearest row."""
-        return _MEASURES[self][0] if self in _MEASURES else None
-
-    @property
-    def drops_batch(self) -> bool:
-        return self in _MEASURES or self is Distance.GRID_BASED_TENSILE
 
 
 class Search(NamedTuple):
@@ -73,6 +66,15 @@ _MEASURES: dict[Distance, tuple[Callable[[Key, Key], float], Callable[[int, int]
     Distance.JSD: (_jensen_shannon, lambda q, r: -math.inf),
     Distance.RANDOM: (lambda q, r: random.random(), lambda q, r: -math.inf),
 }
+
+
+def measure_of(distance: Distance) -> Callable[[Key, Key], float] | None:
+    """How far a key is from a query, for the distances that take the nearest row."""
+    return _MEASURES[distance][0] if distance in _MEASURES else None
+
+
+def drops_batch(distance: Distance) -> bool:
+    return distance in _MEASURES or distance is Distance.GRID_BASED_TENSILE
 
 
 def _nearest(distance: Distance, search: Search, query: Key) -> Hit | None:
@@ -117,12 +119,12 @@ def _grid_distance(query: Key, key: Key) -> float:
     return sum(abs(r - q) / (r + 8 * q or 1) for q, r in zip(query[2:], key[2:], strict=True))
 
 
-def _grid(search: Search, query: Key, *, newer: bool = False) -> Hit | None:
+def _grid(search: Search, query: Key, *, batched: bool = False) -> Hit | None:
     """Rounds M and N up to a cell of the grid, and takes the nearest row in the first cell that has a usable one."""
     keys, cell = search.keys, range(0)
     for rows in _runs(keys, range(len(keys)), 0, query[0]) if keys else ():
         for cell in _runs(keys, rows, 1, query[1]):
-            candidates = next(_runs(keys, cell, 2, query[2]))[::-1] if newer else cell
+            candidates = next(_runs(keys, cell, 2, query[2]))[::-1] if batched else cell
             for row in sorted(candidates, key=lambda row: _grid_distance(query, keys[row])):
                 if search.usable(row):
                     return Hit(row, _grid_distance(query, keys[row]))
@@ -135,9 +137,9 @@ def _folded(query: Key) -> Key:
     return (m * batch, n, 1, k) if m > n else (m, n * batch, 1, k)
 
 
-def _newer_grid(search: Search, query: Key) -> Hit | None:
-    hit = _grid(search, query, newer=True)
-    return _grid(search, _folded(query), newer=True) if hit and search.keys[hit.row][2] == 1 else hit
+def _batched_grid(search: Search, query: Key) -> Hit | None:
+    hit = _grid(search, query, batched=True)
+    return _grid(search, _folded(query), batched=True) if hit and search.keys[hit.row][2] == 1 else hit
 
 
 SEARCHES: dict[Distance, Callable[[Search, Key], Hit | None]] = {
@@ -145,6 +147,6 @@ SEARCHES: dict[Distance, Callable[[Search, Key], Hit | None]] = {
     Distance.EQUALITY: _equal,
     Distance.RANGE: _in_range,
     Distance.GRID_BASED: lambda search, query: _grid(search, _folded(query)),
-    Distance.GRID_BASED_NEWER: _newer_grid,
+    Distance.GRID_BASED_BATCHED: _batched_grid,
     Distance.GRID_BASED_TENSILE: _grid,
 }

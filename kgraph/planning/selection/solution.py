@@ -38,7 +38,10 @@ class Solution:
 
 
 class Row(NamedTuple):
-    """`sizes` is (M, N, batch, K); in a range table, the least and the greatest of each, with -1 for no limit."""
+    """A row of a `MatchingTable`: the `sizes` (M, N, batch, K), their `solution`, and its `speed`.
+
+    In a range table, `sizes` has the least and the greatest of each, with -1 for no limit.
+    """
 
     sizes: tuple[int, ...]
     solution: Solution

@@ -10,7 +10,7 @@ from kgraph.errors import ArgumentError
 from kgraph.planning.selection.explanation import Match, Trace
 from kgraph.planning.selection.libraries import Library
 from kgraph.planning.selection.query import Query
-from kgraph.planning.selection.searches import SEARCHES, Distance, Hit, Key, Search
+from kgraph.planning.selection.searches import SEARCHES, Distance, Hit, Key, Search, drops_batch, measure_of
 from kgraph.planning.selection.solution import Row, Solution
 
 _ROWS_SHOWN = 4
@@ -18,7 +18,7 @@ _REFUSALS_SHOWN = 8
 
 
 class MatchingTable(Library):
-    """Rows of (sizes, solution, speed). The distance picks among those whose solution can run the problem."""
+    """A table of (sizes, solution, speed) rows. `distance` picks among those whose solution can run the problem."""
 
     def __init__(self, rows: Iterable[Row] = (), distance: Distance | str = Distance.EUCLIDEAN) -> None:
         self.distance = Distance(distance)
@@ -30,7 +30,7 @@ class MatchingTable(Library):
 
     @property
     def _key(self) -> Callable[[Key], Key]:
-        return itemgetter(0, 1, 3) if self.distance.drops_batch else tuple
+        return itemgetter(0, 1, 3) if drops_batch(self.distance) else tuple
 
     @cached_property
     def _sorted(self) -> tuple[list[Key], list[float], list[Row]]:
@@ -78,7 +78,7 @@ class MatchingTable(Library):
 
     def _rivals(self, refused: list[Row], key: Key, hit: Hit | None) -> list[Row]:
         """For each refused solution that would otherwise have won, its best row."""
-        if measure := self.distance.measure:  # a scan also refuses rows that it would have bettered later
+        if measure := measure_of(self.distance):  # a scan also refuses rows that it would have bettered later
             ranked = sorted(((measure(key, self._key(row.sizes)), row) for row in refused), key=itemgetter(0))
             refused = [row for distance, row in ranked if hit is None or distance <= hit.distance]
         best: dict[Solution, Row] = {}

@@ -6,12 +6,12 @@ import math
 import re
 import reprlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from kgraph.dtypes import DType, as_dtype
 from kgraph.errors import ArgumentError, KGraphError
 from kgraph.planning.gemm import Gemm, Mode
-from kgraph.planning.logs import joined_lines
+from kgraph.planning.logs import Command, joined_lines
 
 _COMMAND = re.compile(r"(rocblas|hipblaslt)-bench(?:\.exe)?[\"']?\s+(-[^#|<>;&]*)", re.IGNORECASE)
 _FLAG = re.compile(r"--?[A-Za-z]\w*")
@@ -37,25 +37,16 @@ _FLAG_BITS = {2: Mode.CU_EFFICIENCY, 4: Mode.FP16_ALT_IMPL, 16: Mode.FP16_ALT_IM
 _REQUIRED = object()
 
 
-class BenchLine(NamedTuple):
-    """With neither a problem nor an error, the line calls a function other than GEMM."""
-
-    number: int
-    problem: Gemm | None = None
-    error: str | None = None
-    unknown_flags: tuple[str, ...] = ()
-
-
-def read_bench_lines(lines: Iterable[str]) -> Iterator[BenchLine]:
+def read_bench_lines(log: str | Iterable[str]) -> Iterator[Command[Gemm]]:
     """Each bench command in a log. Other lines are passed over, and a bad command does not stop the rest."""
-    for number, line in joined_lines(lines, _FLAG):
+    for number, line in joined_lines(log, _FLAG):
         if command := _COMMAND.search(line):
             try:
                 flags = _Flags(command[2])
                 problem = _problem(flags, is_rocblas=command[1].lower() == "rocblas")
-                yield BenchLine(number, problem, unknown_flags=flags.unread() if problem else ())
+                yield Command(number, (problem,), ignored_flags=flags.unread()) if problem else Command(number)
             except KGraphError as error:
-                yield BenchLine(number, error=str(error))
+                yield Command(number, error=str(error))
 
 
 class _Flags:

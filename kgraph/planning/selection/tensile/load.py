@@ -16,11 +16,12 @@ from kgraph.files import read_cached, write_cached
 from kgraph.graph.collector import collector_paused
 from kgraph.planning.selection.libraries import Master
 from kgraph.planning.selection.tensile import bounded_yaml
-from kgraph.planning.selection.tensile.logic import Logic, UnsupportedLogic, digest
+from kgraph.planning.selection.tensile.fields import UnsupportedLogic
+from kgraph.planning.selection.tensile.logic import Logic, digest
 from kgraph.planning.selection.tensile.tree import LogicFile, merge
 
 Source = str | PathLike[str]
-_CACHE_FORMAT = 3  # of a Logic, and of the rules by which one is made
+_CACHE_FORMAT = 4  # of a Logic, and of the rules by which one is made
 _LOGIC_SUFFIXES = (".yaml", ".yml", ".yaml.gz", ".yml.gz")
 _COMPILED_SUFFIXES = (".dat", ".dat.zlib", ".dat.gz", ".co", ".hsaco")
 _COMPILED = (
@@ -32,7 +33,7 @@ _COMPILED = (
 
 @collector_paused()
 def load_tensile(*paths: Source | Iterable[Source], cache: bool = True, skip_unsupported: bool = False) -> Master:
-    """One library of rocBLAS's or hipBLASLt's logic files, gzipped or not. Folders are searched to any depth.
+    """Read rocBLAS's or hipBLASLt's logic files, or folders of them, into one library.
 
     With `skip_unsupported`, a file of a kind that is not supported gives a warning instead of an error.
     """

@@ -8,12 +8,10 @@ from typing import Any
 import numpy as np
 
 from kgraph.errors import ArgumentError
-from kgraph.planning.gemm import Gemm
 from kgraph.planning.gemm.config import MAX_SPLITS, Config
 from kgraph.planning.gemm.shapes import Tile, obstacle_to, shapes
 from kgraph.planning.gemm.workload import Workload
 from kgraph.planning.selection.solution import Solution
-from kgraph.targets import get_target
 from kgraph.targets.records import Target
 
 _TILE = ("MacroTile0", "MacroTile1", "DepthU")
@@ -35,20 +33,12 @@ class NearestKernel:
         )
 
 
-def nearest_kernel(solution: Solution, problem: Gemm, target: str) -> NearestKernel:
-    """The kernel with a solution's macro tile, depth, matrix instruction and split, as far as `target` allows."""
-    from kgraph.planning.gemm.planner import workload  # the planner consults libraries, and so imports this
-
-    if not (isinstance(solution, Solution) and isinstance(problem, Gemm)):
-        raise ArgumentError(f"nearest_kernel takes a solution and a kg.Gemm, not {solution!r} and {problem!r}")
-    return nearest_to(solution, workload(problem, get_target(target)), get_target(target))
-
-
 def states_a_tile(solution: Solution) -> bool:
     return all(isinstance(solution.settings.get(name), int) and solution.settings[name] > 0 for name in _TILE)
 
 
 def nearest_to(solution: Solution, work: Workload, target: Target) -> NearestKernel:
+    """The kernel with a solution's macro tile, depth, matrix instruction and split, as far as `target` allows."""
     if not states_a_tile(solution):
         raise ArgumentError(f"{solution} does not state a tile: {', '.join(_TILE)}")
     target.check_dtype(work.dtype)

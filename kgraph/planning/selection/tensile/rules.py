@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from kgraph.graph.sizes import tile_count
 from kgraph.planning.predicates import And, Predicate, Refusal
 from kgraph.planning.selection import predicates
 from kgraph.planning.selection.predicates import Field
@@ -30,6 +31,24 @@ _BUFFER_BITS = 8 * 2**32  # a buffer instruction's offset has 32 bits, and count
 _LITE_WORKSPACE = 128 * 2**20
 _SYNCHRONIZER_SLOTS = 40960
 _MULTIPLE_BUFFERS = ("MultipleBuffer", "MultipleBufferSingleKernel")
+
+
+@dataclass(frozen=True)
+class _OutputTilesAtMost(Predicate):
+    """Tiles of this size must cover one M x N matrix with at most `count`."""
+
+    tile_m: int
+    tile_n: int
+    count: int
+
+    def refusals(self, subject: Any) -> Iterator[Refusal]:
+        query = Query.of(subject)
+        tiles = tile_count(query.m, self.tile_m) * tile_count(query.n, self.tile_n)
+        if tiles > self.count:
+            yield Refusal("output tiles", f"are {tiles}, but must be at most {self.count}")
+
+    def __str__(self) -> str:
+        return f"at most {self.count} tiles of {self.tile_m} x {self.tile_n}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,7 +139,7 @@ class SolutionRules(Predicate):
         stores = get("NumElementsPerThread", 0) // per_store if per_store else 1
         slots = math.prod(get("MIWaveTile", ())) * (get("NumThreads", 0) // 64) * stores
         if slots > 0:
-            yield predicates.OutputTilesAtMost(get("MacroTile0", 1), get("MacroTile1", 1), _SYNCHRONIZER_SLOTS // slots)
+            yield _OutputTilesAtMost(get("MacroTile0", 1), get("MacroTile1", 1), _SYNCHRONIZER_SLOTS // slots)
 
     def _mapping(self) -> Iterator[Predicate]:
         chiplets, group = self.fields.get("WorkGroupMappingXCC", 1), self.fields.get("WorkGroupMappingXCCGroup", -1)
