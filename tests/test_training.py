@@ -10,12 +10,13 @@ from typer.testing import CliRunner
 import kgraph as kg
 from kgraph.cli import app
 from kgraph.planning import tuning
+from kgraph.planning.features import GemmFeatureEngine
 from kgraph.planning.features.inputs import KERNEL_DEFAULTS
 from kgraph.planning.tuning import subjects, training
 from kgraph.planning.tuning.forest import Forest
 from kgraph.planning.tuning.ranker import matrix
 
-lightgbm = pytest.importorskip("lightgbm")
+lightgbm = pytest.importorskip("lightgbm", reason="needs LightGBM")
 GPU = tuning.Hardware("NVIDIA H100", "sm_90", 132)
 PROBLEMS = [kg.Gemm(256 * size, 1024, 512 + 128 * size, "bf16", "rcr") for size in range(1, 13)]
 
@@ -139,8 +140,11 @@ def test_composable_kernels_benchmarks(tmp_path):
         for tile in (32, 256)
     ]
     (tmp_path / "ck.csv").write_text("\n".join(",".join(map(str, row)) for row in (runs[0], *map(dict.values, runs))))
-    ranker, scores, _ = tuning.train(tmp_path / "ck.csv", trees=60)
+    result, engine = tuning.train(tmp_path / "ck.csv", trees=60), GemmFeatureEngine()
+    ranker, scores = result.ranker, result.cross_validated
     assert scores.learned.mean > 0.9 and scores.analytical is None
+    seconds = ranker.predict(dict(zip(engine.feature_names, engine.extract_batch(runs[-2:]).T, strict=True)))
+    assert seconds[1] == pytest.approx(2 * 1019 * 512 * 512 / 100e12, rel=0.3) and seconds[0] > seconds[1]
     with pytest.raises(kg.KGraphError, match="composable_kernel"):
         kg.plan(PROBLEMS[0], ranker=ranker)
 
@@ -148,7 +152,12 @@ def test_composable_kernels_benchmarks(tmp_path):
 def test_missing_packages_say_what_to_install(databases, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "lightgbm", None)
     monkeypatch.setitem(sys.modules, "distributed", None)
-    with pytest.raises(kg.KGraphError, match=r"kgraph-toolkit\[tune\]"):
+    with pytest.raises(kg.KGraphError, match="pip install lightgbm"):
         tuning.train(databases[0])
-    with pytest.raises(kg.KGraphError, match=r"kgraph-toolkit\[tune\]"):
+    with pytest.raises(kg.KGraphError, match=r"pip install 'dask\[distributed\]'"):
         tuning.tune(PROBLEMS, tmp_path / "t.db", scheduler="unused")
+    (tmp_path / "lightgbm.py").write_text("raise OSError('libgomp.so.1: cannot open shared object file')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "lightgbm")
+    with pytest.raises(kg.KGraphError, match="install OpenMP"):
+        tuning.train(databases[0])

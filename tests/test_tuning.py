@@ -10,8 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import kgraph as kg
+from kgraph.cli import app
 from kgraph.dtypes import DType
 from kgraph.planning import selection, tuning
 from kgraph.planning.tuning import child, devices, subjects, worker
@@ -81,21 +83,21 @@ def fill(path, *rows):
     return path
 
 
-def command(*arguments):
-    return [sys.executable, "-m", "kgraph", "tune", *map(str, arguments)]
+def arguments(*words):
+    return ["tune", *map(str, words)]
 
 
 def test_a_killed_tuner_resumes_and_exports(tmp_path):
     path, shapes = fill(tmp_path / "t.db"), tmp_path / "shapes.csv"
     shapes.write_text("m,n,k,dtype\n24,16,32,f16\n")
-    line = command(shapes, "--database", path, "--device", "simulator", "--candidates", 3, "--jobs", 1)
-    with subprocess.Popen(line, stderr=subprocess.DEVNULL) as first:
+    line = arguments(shapes, "--database", path, "--device", "simulator", "--candidates", 3, "--jobs", 1)
+    with subprocess.Popen([sys.executable, "-m", "kgraph", *line], stderr=subprocess.DEVNULL) as first:
         while not (before := stored(path)) and first.poll() is None:
             time.sleep(0.02)
         first.kill()
-    done = subprocess.run([*line, "--export", tmp_path / "library.json"], capture_output=True, text=True)
+    done = CliRunner().invoke(app, [*line, "--export", str(tmp_path / "library.json")])
     after = stored(path)[SMALL]
-    assert done.returncode == 0 and "timing the best again" in done.stderr
+    assert done.exit_code == 0 and "timing the best again" in done.stderr
     assert len(after) == 3 and all(trial.seconds == trial.retimed_seconds for trial in after.values())
     assert all(after[kernel].first_seconds == trial.first_seconds for kernel, trial in before[SMALL].items())
     best = min(after.values(), key=lambda trial: trial.seconds).kernel
@@ -139,7 +141,7 @@ def test_a_hang_is_ended_but_waiting_for_the_device_is_no_hang(faults, monkeypat
 
 
 def test_a_cluster_shares_the_work(tmp_path):
-    distributed = pytest.importorskip("distributed")
+    distributed = pytest.importorskip("distributed", reason="needs Dask")
     settings = {"processes": False, "protocol": "tcp://", "host": "127.0.0.1", "dashboard_address": None}
     with distributed.LocalCluster(n_workers=2, threads_per_worker=1, **settings) as cluster:
         trials = tuning.tune(SMALL, tmp_path / "t.db", 2, device="simulator", scheduler=cluster.scheduler_address)
@@ -178,6 +180,7 @@ def test_the_nan_counter(device, random):
     x = random(11, 1024, dtype="bf16")
     x[0, 0], x[10, 1023], x[5, 77] = np.nan, np.nan, -np.inf
     assert device.call(devices.nan_counter(DType.BF16), x).tolist() == [3]
+    pytest.importorskip("cuda.bindings.nvrtc", reason="needs the cuda extra")
     assert devices.nan_counter(DType.BF16).stages[0]._built().binary.spilled_bytes == 0
 
 
@@ -233,7 +236,7 @@ def test_a_library_answers_only_for_what_was_measured(tmp_path):
         (H100, biased, first, 1.0),
         (SIMULATOR, elsewhere, first, 1.0),
     )
-    subprocess.run(command("--database", path, "--export", tmp_path / "library.json"), check=True)
+    CliRunner().invoke(app, arguments("--database", path, "--export", tmp_path / "library.json"))
     library, here = kg.load(tmp_path / "library.json"), selection.Hardware("sm_90", 132)
     assert kg.plan(SMALL, library=library).id == second and library.find_best(biased, here).name == first
     changes = [{"activation": "relu"}, {"beta": 1}, {"dtype": "bf16"}, {"layout": "rrr"}, {"lda": 33}, {"scaled": True}]
@@ -243,7 +246,14 @@ def test_a_library_answers_only_for_what_was_measured(tmp_path):
     fill(path, (replace(H100, device="NVIDIA H200"), SMALL, first, 1.0))
     with pytest.raises(kg.KGraphError, match=r"H100.*H200.*choose one"):
         tuning.library(path)
-    assert tuning.library(path, "h200").find_best(SMALL, here).name == first
+    assert tuning.library(path, hardware="h200").find_best(SMALL, here).name == first
+
+
+def test_a_kernel_that_was_tuned_within_a_workspace_limit_does_not_hide_a_faster_one(tmp_path):
+    problems = {str(limit): replace(SMALL, workspace_limit=limit) for limit in (0, 1 << 20, None)}
+    library = tuning.library(fill(tmp_path / "t.db", *((H100, each, name, 1.0) for name, each in problems.items())))
+    found = [library.find_best(problem, selection.Hardware("sm_90", 132)).name for problem in problems.values()]
+    assert found == list(problems)
 
 
 def test_shapes_as_people_save_them(tmp_path):

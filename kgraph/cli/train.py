@@ -11,9 +11,9 @@ def train(
     output: Annotated[Path | None, Option("--output", "-o", help="Write the ranker to this file.")] = None,
     test: Annotated[list[Path] | None, Option(help="Also score on these shapes, which are never fitted.")] = None,
     hardware: Annotated[str | None, Option(help="Use the trials of the device with this in its name.")] = None,
-    folds: Annotated[int, Option(help="Of the cross-validation.")] = 5,
+    folds: Annotated[int, Option(help="How many folds the cross-validation has.")] = 5,
     trees: Annotated[int, Option(help="How many trees to fit.")] = 400,
-    seed: Annotated[int, Option(help="Of the folds and the fitting.")] = 0,
+    seed: Annotated[int, Option(help="The seed of the folds and the fitting.")] = 0,
     as_json: Annotated[bool, Option("--json", help="Print the scores as JSON, with each problem's.")] = False,
 ) -> None:
     """Fit a ranker to measured kernels, and say how close its first picks, and the model's, come to the best."""
@@ -30,8 +30,7 @@ def train(
         kg.save(result.ranker, output)
     parts = {"cross_validated": result.cross_validated, "held_out": result.held_out}
     if as_json:
-        report = {name: scores and scores._asdict() for name, scores in parts.items()}
-        print(json.dumps({"hardware": result.ranker.hardware, **report}, default=vars, indent=2))
+        print(json.dumps({"hardware": result.ranker.hardware, **parts}, default=vars, indent=2))
         return
     print(f"speed of the first pick over the best measured, on {result.ranker.hardware}")
     for name, scores in parts.items():

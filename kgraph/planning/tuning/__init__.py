@@ -2,8 +2,8 @@
 
 from kgraph.planning.tuning.database import Database, Hardware, Trial
 from kgraph.planning.tuning.export import library
-from kgraph.planning.tuning.gemm import read_shapes
 from kgraph.planning.tuning.ranker import Ranker
+from kgraph.planning.tuning.shapes import read_shapes
 from kgraph.planning.tuning.training import evaluate, train
 from kgraph.planning.tuning.tuner import tune
 

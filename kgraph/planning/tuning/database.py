@@ -11,12 +11,13 @@ from dataclasses import astuple, dataclass
 from functools import lru_cache
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from kgraph.errors import ArgumentError, FormatError, KGraphError
+from kgraph.planning.problems import Problem
 
 SIMULATOR = "simulator"
-APPLICATION_ID, VERSION = int.from_bytes(b"kgra"), 1
+_APPLICATION_ID, _VERSION = int.from_bytes(b"kgra"), 1
 _BUSY_SECONDS = 60
 _SCHEMA = """
 CREATE TABLE trials (
@@ -38,7 +39,7 @@ File = str | PathLike[str]
 
 @dataclass(frozen=True)
 class Hardware:
-    """Where a trial ran. `device` is the GPU's name, or "simulator"."""
+    """Where trials ran: the `device` (a GPU's name, or "simulator"), its `target` and its `multiprocessors`."""
 
     device: str
     target: str
@@ -48,7 +49,10 @@ class Hardware:
         return f"{self.device} ({self.target}, {self.multiprocessors} multiprocessors)"
 
 
-class Trial(NamedTuple):
+@dataclass(frozen=True)
+class Trial:
+    """One kernel's result on a problem: its id, its first and later times in seconds, and why it failed, if it did."""
+
     kernel: str
     first_seconds: float | None = None
     retimed_seconds: float | None = None
@@ -64,14 +68,14 @@ def fastest(trials: Iterable[Trial]) -> Trial | None:
     return min((trial for trial in trials if trial.failure is None), key=lambda trial: trial.seconds, default=None)
 
 
-def key_of(problem: Any) -> str:
+def key_of(problem: Problem) -> str:
     from kgraph.io.problems import encode_problem
 
     return json.dumps(encode_problem(problem), sort_keys=True)
 
 
 @lru_cache(4096)
-def problem_of(key: str) -> Any:
+def problem_of(key: str) -> Problem:
     from kgraph.io.problems import decode_problem
 
     try:
@@ -81,9 +85,9 @@ def problem_of(key: str) -> Any:
 
 
 class Database:
-    """A context manager. Each `record` is committed at once, so a kill loses no finished trial."""
+    """An SQLite file of trials, which several tuners can share. Use it in a `with` statement, which closes it."""
 
-    def __init__(self, path: File, create: bool = False) -> None:
+    def __init__(self, path: File, *, create: bool = False) -> None:
         self.path = Path(path)
         if not create and not self.path.exists():
             raise FormatError(f"cannot read {path}: there is no such file")
@@ -101,16 +105,16 @@ class Database:
     def __exit__(self, *exception: object) -> None:
         self._connection.close()
 
-    def hardware(self, device: str | None = None) -> list[Hardware]:
-        """All that has trials, or that which has `device` in its name."""
+    def hardware(self, name: str | None = None) -> list[Hardware]:
+        """The hardware that has trials: all of it, or that whose name contains `name`."""
         rows = self._execute("SELECT DISTINCT device, target, multiprocessors FROM trials ORDER BY 1, 2, 3")
         found = [Hardware(*row) for row in rows]
-        return [hardware for hardware in found if (device or "").lower() in str(hardware).lower()]
+        return [hardware for hardware in found if (name or "").lower() in str(hardware).lower()]
 
-    def trials(self, hardware: Hardware) -> dict[Any, dict[str, Trial]]:
-        """By problem, and then by kernel id."""
+    def trials(self, hardware: Hardware) -> dict[Problem, dict[str, Trial]]:
+        """The trials on one hardware, by problem and then by kernel id."""
         query = f"SELECT problem, kernel, seconds, retimed_seconds, failure FROM trials WHERE {_HARDWARE}"
-        found: dict[Any, dict[str, Trial]] = {}
+        found: dict[Problem, dict[str, Trial]] = {}
         with self._named_errors():
             for key, kernel, *times, failure in self._connection.execute(query, astuple(hardware)):
                 if not all(time is None or (isinstance(time, float) and 0 < time < math.inf) for time in times):
@@ -118,13 +122,14 @@ class Database:
                 found.setdefault(problem_of(key), {})[kernel] = Trial(kernel, times[0], times[1], failure)
         return found
 
-    def record(self, hardware: Hardware, problem: Any, trial: Trial) -> None:
-        """A time that `trial` lacks stays as it was."""
+    def record(self, hardware: Hardware, problem: Problem, trial: Trial) -> None:
+        """Store a trial, and commit it at once. A time that it lacks stays as it was."""
         self._execute(
-            "INSERT INTO trials VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET failure = excluded.failure, "
+            "INSERT INTO trials (device, target, multiprocessors, problem, kernel, seconds, retimed_seconds, failure) "
+            "VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET failure = excluded.failure, "
             "seconds = coalesce(excluded.seconds, seconds), "
             "retimed_seconds = coalesce(excluded.retimed_seconds, retimed_seconds)",
-            (*astuple(hardware), key_of(problem), *trial),
+            (*astuple(hardware), key_of(problem), *astuple(trial)),
         )
 
     def _open(self, create: bool) -> None:
@@ -133,13 +138,17 @@ class Database:
             "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
         )
         if create and not (application or version or tables):
-            for statement in (_SCHEMA, f"PRAGMA application_id = {APPLICATION_ID}", f"PRAGMA user_version = {VERSION}"):
+            for statement in (
+                _SCHEMA,
+                f"PRAGMA application_id = {_APPLICATION_ID}",
+                f"PRAGMA user_version = {_VERSION}",
+            ):
                 self._execute(statement)
-        elif application != APPLICATION_ID:
+        elif application != _APPLICATION_ID:
             raise FormatError(f"{self.path} is not a kgraph tuning database")
-        elif version > VERSION:
+        elif version > _VERSION:
             raise FormatError(
-                f"{self.path} is version {version} of the tuning database, and this kgraph reads up to {VERSION}; "
+                f"{self.path} is version {version} of the tuning database, and this kgraph reads up to {_VERSION}; "
                 "upgrade kgraph-toolkit"
             )
         self._execute("COMMIT")

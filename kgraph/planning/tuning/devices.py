@@ -97,7 +97,7 @@ class Simulator:
         return time.perf_counter() - start
 
 
-class Gpu(Simulator):
+class Gpu:
     """GPU 0 and its default stream. Call the methods within `current`."""
 
     def __init__(self) -> None:
@@ -159,3 +159,6 @@ class Gpu(Simulator):
             for event in pair:
                 api.cuEventDestroy(event)
         return statistics.median(milliseconds) / 1e3
+
+
+Device = Simulator | Gpu

@@ -13,11 +13,11 @@ import numpy as np
 from kgraph.errors import ArgumentError
 from kgraph.planning.features import GemmFeatureEngine, read_ck_benchmarks
 from kgraph.planning.features.inputs import KERNEL_DEFAULTS
+from kgraph.planning.problems import Problem
 from kgraph.planning.tuning import subjects
 from kgraph.planning.tuning.database import Database, File, Hardware, Trial, only_hardware
 
 COMPOSABLE_KERNEL = "composable_kernel"  # in place of a target: its kernels are not kgraph's
-_NOMINAL_FLOPS = 1e15  # those kernels have no estimate, so their rate is learned
 Sources = File | Iterable[File]
 
 
@@ -30,43 +30,43 @@ class Example(NamedTuple):
     seconds: np.ndarray
 
 
-def read_examples(sources: Sources, device: str | None) -> tuple[Hardware, list[Example]]:
-    """`device` is a part of the name of the hardware that is wanted. For CSV files, it names their hardware."""
+def read_examples(sources: Sources, name: str | None) -> tuple[Hardware, list[Example]]:
+    """`name` is a part of that of the hardware that is wanted. For CSV files, it names their hardware."""
     paths = [Path(path) for path in ([sources] if isinstance(sources, str | PathLike) else sources)]
     tables = [path for path in paths if path.suffix.lower() in (".csv", ".tsv", ".txt")]
     if tables and tables != paths:
         raise ArgumentError(f"{tables[0]} describes Composable Kernel's kernels, and cannot be mixed with databases")
-    trials = {} if tables else _merged(paths, device)
+    trials = {} if tables else _merged(paths, name)
     if trials:
         hardware = only_hardware(trials)
         examples = [_of_trials(problem, found, hardware) for problem, found in trials[hardware].items()]
     else:
-        hardware = Hardware(device or "an unnamed GPU", COMPOSABLE_KERNEL, GemmFeatureEngine.num_cus)
+        hardware = Hardware(name or "an unnamed GPU", COMPOSABLE_KERNEL, GemmFeatureEngine.num_cus)
         examples = list(_of_runs([run for path in tables for run in read_ck_benchmarks(path)]))
     examples = [example for example in examples if np.isfinite(example.seconds).any()]
     if not examples:
-        raise ArgumentError(
-            f"there is no successful trial{f' on {device}' * bool(device)} in {', '.join(map(str, paths))}"
-        )
+        where = f" on {name}" if name else ""
+        raise ArgumentError(f"there is no successful trial{where} in {', '.join(map(str, paths))}")
     return hardware, examples
 
 
-def _merged(paths: Sequence[Path], device: str | None) -> dict[Hardware, dict[Any, dict[str, Trial]]]:
-    merged: dict[Hardware, dict[Any, dict[str, Trial]]] = {}
+def _merged(paths: Sequence[Path], name: str | None) -> dict[Hardware, dict[Problem, dict[str, Trial]]]:
+    merged: dict[Hardware, dict[Problem, dict[str, Trial]]] = {}
     for path in paths:
         with Database(path) as store:
-            for hardware in store.hardware(device):
+            for hardware in store.hardware(name):
                 for problem, trials in store.trials(hardware).items():
                     merged.setdefault(hardware, {}).setdefault(problem, {}).update(trials)
     return merged
 
 
-def _of_trials(problem: Any, trials: Mapping[str, Trial], hardware: Hardware) -> Example:
+def _of_trials(problem: Problem, trials: Mapping[str, Trial], hardware: Hardware) -> Example:
     space = subjects.space(problem, hardware)
-    seconds = np.array([trials[kernel].seconds if kernel in trials else np.nan for kernel in space.ids])
-    return Example(
-        subjects.describe(problem), subjects.shape(problem), subjects.features(problem, space, hardware), seconds
-    )
+    seconds = np.full(len(space), np.nan)
+    for place, trial in subjects.placed(trials, space).items():
+        seconds[place] = trial.seconds
+    features = subjects.features(problem, space, hardware)
+    return Example(subjects.describe(problem), subjects.shape(problem), features, seconds)
 
 
 def _of_runs(runs: Iterable[Mapping[str, Any]]) -> Iterator[Example]:
@@ -77,6 +77,5 @@ def _of_runs(runs: Iterable[Mapping[str, Any]]) -> Iterator[Example]:
         problems.setdefault(problem, {})[tuple(run[key] for key in (*KERNEL_DEFAULTS, "split_k"))] = run
     for (m, n, k, dtype, layout), kernels in problems.items():
         features = dict(zip(engine.feature_names, engine.extract_batch(list(kernels.values())).T, strict=True))
-        features["seconds"] = np.full(len(kernels), 2 * m * n * k / _NOMINAL_FLOPS)
         seconds = np.array([run["seconds"] or math.inf for run in kernels.values()])
         yield Example(f"{m} x {n} x {k} {dtype} {layout}", (m, n, k), features, seconds)

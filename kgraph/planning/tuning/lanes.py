@@ -11,7 +11,6 @@ from typing import Any
 from kgraph.errors import KGraphError, ToolError, require
 from kgraph.planning.tuning.child import Child, Message
 
-TUNE_EXTRA = "'kgraph-toolkit[tune]'"
 _CONNECT_SECONDS = 10
 _CHILDREN: dict[str, Child] = {}  # on a cluster's worker
 
@@ -60,7 +59,7 @@ def local_lanes(device: str, jobs: int | None) -> Iterator[Sequence[Lane]]:
 @contextlib.contextmanager
 def cluster_lanes(device: str, jobs: int | None, scheduler: str) -> Iterator[Sequence[Lane]]:
     """A lane for each thread of each worker, or `jobs` at most for each worker."""
-    distributed, tuner = require("distributed", "tuning on a cluster", TUNE_EXTRA), uuid.uuid4().hex
+    distributed, tuner = require("distributed", "tuning on a cluster", "'dask[distributed]'"), uuid.uuid4().hex
     try:
         client = distributed.Client(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:

@@ -12,8 +12,9 @@ import numpy as np
 from kgraph.dtypes import DType
 from kgraph.errors import KGraphError
 from kgraph.planning.plan import Plan
-from kgraph.planning.tuning.devices import Simulator, lines, prepared
-from kgraph.planning.tuning.operands import Case, Operand, random_block
+from kgraph.planning.tuning.cases import Case
+from kgraph.planning.tuning.devices import Device, lines, prepared
+from kgraph.planning.tuning.operands import Operand, random_block
 
 
 class WrongResult(KGraphError):
@@ -23,7 +24,7 @@ class WrongResult(KGraphError):
 class Bench:
     """Keeps memory from trial to trial. `turn` gives this process the device to itself."""
 
-    def __init__(self, device: Simulator, turn: Callable[[], AbstractContextManager[None]]) -> None:
+    def __init__(self, device: Device, turn: Callable[[], AbstractContextManager[None]]) -> None:
         self._device, self._turn = device, turn
         self._memories: dict[str, Any] = {}
         self._sizes: dict[str, int] = {}

@@ -12,7 +12,6 @@ from kgraph.dtypes import DType
 from kgraph.graph.sizes import tile_count
 from kgraph.planning.workspace import ALIGNMENT
 
-SUM_ERROR = {8: 5e-2, 16: 2e-3, 32: 1e-4}  # by the operands' bits: matrix units truncate as they add
 _PERIOD = 1_048_573  # a prime, so that no two rows of a matrix are alike
 
 
@@ -56,14 +55,3 @@ def side_by_side(inputs: Mapping[str, Operand]) -> dict[str, Operand]:
         placed[name] = operand._replace(start=ends.get(operand.dtype, 0))
         ends[operand.dtype] = tile_count(placed[name].end, ALIGNMENT) * ALIGNMENT
     return placed
-
-
-class Case(NamedTuple):
-    """A problem's tensors, and a sample of its answer. The places in each row of `places` lie close together."""
-
-    inputs: dict[str, Operand]
-    out: Operand
-    places: np.ndarray
-    expected: np.ndarray
-    tolerance: np.ndarray
-    name: str = "out"  # of the output

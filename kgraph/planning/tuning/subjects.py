@@ -4,42 +4,50 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
+from kgraph.dtypes import as_dtype
 from kgraph.errors import ArgumentError
+from kgraph.graph.parameters import WIDEST_ACCESS
 from kgraph.graph.sizes import is_symbolic
-from kgraph.planning import selection
-from kgraph.planning.conv import Conv
 from kgraph.planning.features import GemmFeatureEngine
 from kgraph.planning.gemm import Gemm
 from kgraph.planning.gemm.choice import Wishes
+from kgraph.planning.gemm.config import Config
+from kgraph.planning.gemm.problem import check_runnable
 from kgraph.planning.gemm.space import Space
 from kgraph.planning.plan import Plan
 from kgraph.planning.problems import Problem, candidates, plan_problem
-from kgraph.planning.selection.predicates import Always
-from kgraph.planning.tuning import conv, gemm
+from kgraph.planning.tuning import cases
 from kgraph.planning.tuning.database import Hardware, Trial
-from kgraph.planning.tuning.operands import Case
 from kgraph.targets import get_target
 
 
 def as_gemm(problem: Problem) -> Gemm:
-    return gemm.as_gemm(problem) if isinstance(problem, Gemm) else problem.as_gemm()
+    return problem if isinstance(problem, Gemm) else problem.as_gemm()
 
 
 def describe(problem: Problem) -> str:
-    return gemm.describe(problem) if isinstance(problem, Gemm) else str(problem)
+    if not isinstance(problem, Gemm):
+        return str(problem)
+    sizes = " x ".join(map(str, (*problem.batch_shape, problem.m, problem.n, problem.k)))
+    return f"{sizes} {problem.dtype} {problem.layout}"
 
 
-def case(problem: Problem) -> Case:
-    return gemm.case(problem) if isinstance(problem, Gemm) else conv.case(problem)
+@lru_cache(1024)
+def case(problem: Problem) -> cases.Case:
+    return cases.of_gemm(problem) if isinstance(problem, Gemm) else cases.of_conv(problem)
 
 
 def tunable(problem: Any) -> Problem:
     if not isinstance(problem, Problem):
         raise ArgumentError(f"tuning takes kg.Gemm and kg.Conv problems, not {type(problem).__name__}")
+    if isinstance(problem, Gemm):
+        check_runnable(problem)
     view = as_gemm(problem)
     if any(is_symbolic(size) or not size for size in (view.m, view.n, view.k, *view.batch_shape)):
         raise ArgumentError(f"tuning needs sizes that are positive numbers, unlike {describe(problem)}")
@@ -53,11 +61,31 @@ def shape(problem: Problem) -> tuple[int, ...]:
 
 def binary_of(problem: Problem, kernel: str) -> Hashable:
     """Trials that agree in this mostly run the same binaries."""
-    return kernel_name(kernel), kernel.endswith("+1"), gemm.kind(problem) if isinstance(problem, Gemm) else problem
+    binaries = kernel_name(kernel), kernel.endswith("+1")
+    if not isinstance(problem, Gemm):
+        return binaries, problem
+    width = as_dtype(problem.dtype).bytes
+    alignments = tuple(math.gcd(int(size) * width, WIDEST_ACCESS) for size in problem.leading_dimensions)
+    anywhere = replace(problem, m=1, n=1, k=1, batch=(2,) * len(problem.batch_shape), lda=None, ldb=None, ldc=None)
+    return binaries, alignments, anywhere
 
 
 def space(problem: Problem, hardware: Hardware) -> Space:
     return candidates(problem, hardware.target, hardware.multiprocessors)
+
+
+def placed(trials: Mapping[str, Trial], space: Space) -> dict[int, Trial]:
+    """The trials of the kernels that the space has, by their places in it. Another release may have stored them."""
+    respelled = {_as_spelled_now(kernel, space.workload.family): trial for kernel, trial in trials.items()}
+    known = respelled | dict(trials)
+    return {place: known[kernel] for place, kernel in enumerate(space.ids) if kernel in known}
+
+
+def _as_spelled_now(kernel: str, family: str) -> str:
+    try:
+        return Config.parse(kernel, family)[0].id(family)
+    except ArgumentError:
+        return kernel
 
 
 def plan(problem: Problem, kernel: str, hardware: Hardware) -> Plan:
@@ -78,7 +106,10 @@ def traits(space: Space) -> np.ndarray:
 
 
 def features(asked: Problem, space: Space, hardware: Hardware) -> dict[str, np.ndarray]:
-    """The engine's 72, the space's own columns, and a few of their ratios."""
+    """The engine's 72, the space's own columns, and a few of their ratios.
+
+    A saved ranker asks for these by name. So names may be added, but none may go or change its meaning.
+    """
     problem = as_gemm(asked)
     own, (m, n, k) = {name: np.asarray(column, np.float64) for name, column in space.columns.items()}, shape(problem)
     tile_m, tile_n = (own["tile_m"], own["tile_n"])[:: 1 if problem.layout[2] == "r" else -1]  # as the engine sees it
@@ -91,15 +122,3 @@ def features(asked: Problem, space: Space, hardware: Hardware) -> dict[str, np.n
         "seconds_over_best": own["seconds"] / own["seconds"].min(),
     }
     return own | dict(zip(engine.feature_names, engine.extract_batch(table).T, strict=True)) | derived
-
-
-def table(best: Mapping[Problem, Trial]) -> selection.Library:
-    products = gemm.table({problem: trial for problem, trial in best.items() if isinstance(problem, Gemm)})
-    convolutions = {
-        selection.operation_identifier(problem): selection.Single(selection.Solution(trial.kernel))
-        for problem, trial in best.items()
-        if isinstance(problem, Conv)
-    }
-    if convolutions:
-        products.append(Always(), selection.ProblemMap(convolutions))
-    return products

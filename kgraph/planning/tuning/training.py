@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from types import ModuleType
 
 import numpy as np
 
-from kgraph.errors import ArgumentError, require
+from kgraph.errors import ArgumentError, ToolError, require
 from kgraph.planning.tuning.database import Hardware
-from kgraph.planning.tuning.efficiency import Efficiency, Scores
+from kgraph.planning.tuning.efficiency import Scores, efficiency_of
 from kgraph.planning.tuning.examples import COMPOSABLE_KERNEL, Example, Sources, read_examples
-from kgraph.planning.tuning.lanes import TUNE_EXTRA
-from kgraph.planning.tuning.ranker import Ranker, matrix
+from kgraph.planning.tuning.ranker import Ranker, baseline, check_hardware, check_ranker, matrix
 
 # Small trees, since a few hundred shapes are soon learned by heart.
 _PARAMETERS = {
@@ -22,7 +22,10 @@ _PARAMETERS = {
 }
 
 
-class Training(NamedTuple):
+@dataclass(frozen=True)
+class Training:
+    """A fitted `ranker`, with its scores in cross-validation and on the held-out test, if there was one."""
+
     ranker: Ranker
     cross_validated: Scores
     held_out: Scores | None
@@ -37,7 +40,7 @@ def train(
     trees: int = 400,
     seed: int = 0,
 ) -> Training:
-    """Fit a ranker to tuning databases, or to Composable Kernel's CSV files.
+    """Fit a ranker to tuning databases, or to Composable Kernel's CSV files. It gives the `ranker` and its scores.
 
     Cross-validation scores each shape by a model that never saw it. The shapes in `test` are left out of all fitting.
     """
@@ -64,31 +67,39 @@ def train(
 
 
 def evaluate(sources: Sources, ranker: Ranker | None = None, *, hardware: str | None = None) -> Scores:
-    """Score the analytical model, and a ranker if one is given, on measured problems."""
+    """The selection efficiency of the `analytical` model, and of a `learned` ranker if given, on measured problems."""
+    check_ranker(ranker)
     measured_on, examples = read_examples(sources, hardware)
     if ranker is None:
         return _scores(examples, measured_on, None)
-    ranker.check(measured_on)
+    check_hardware(ranker, measured_on)
     return _scores(examples, measured_on, (ranker.predict(example.features) for example in examples))
 
 
 def _scores(examples: Sequence[Example], hardware: Hardware, predictions: Iterable[np.ndarray] | None) -> Scores:
     estimates = (example.features["seconds"] for example in examples)
     return Scores(
-        None if predictions is None else Efficiency.of(examples, predictions),
-        None if hardware.target == COMPOSABLE_KERNEL else Efficiency.of(examples, estimates),
+        None if predictions is None else efficiency_of(examples, predictions),
+        None if hardware.target == COMPOSABLE_KERNEL else efficiency_of(examples, estimates),
     )
 
 
 def _fit(examples: Sequence[Example], hardware: Hardware, trees: int, seed: int) -> Ranker:
-    lightgbm = require("lightgbm", "training a ranker", TUNE_EXTRA)
-    names = list(examples[0].features)
+    lightgbm, names = _lightgbm(), list(examples[0].features)
     rows, labels, weights = [], [], []
     for example in examples:
         ran = np.isfinite(example.seconds)
         seconds, features = example.seconds[ran], {name: column[ran] for name, column in example.features.items()}
         rows.append(matrix(features, names))
-        labels.append(np.log(seconds / features["seconds"]))
+        labels.append(np.log(seconds / baseline(features)))
         weights.append(seconds.min() / seconds)  # the order of the slow ones hardly matters
     data = lightgbm.Dataset(np.vstack(rows), np.hstack(labels), weight=np.hstack(weights), feature_name=names)
     return Ranker(lightgbm.train(_PARAMETERS | {"seed": seed}, data, trees).model_to_string(), names, hardware)
+
+
+def _lightgbm() -> ModuleType:
+    try:
+        return require("lightgbm", "training a ranker", "lightgbm")
+    except OSError as error:  # its wheels do not bring the OpenMP runtime that they link to
+        advice = "install OpenMP (apt install libgomp1, or brew install libomp)"
+        raise ToolError(f"LightGBM cannot be loaded; {advice}: {error}") from None

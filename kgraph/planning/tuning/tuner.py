@@ -2,35 +2,25 @@
 
 from __future__ import annotations
 
-import queue
 import threading
-from collections import deque
-from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 from kgraph.errors import ArgumentError
+from kgraph.planning.gemm.space import Space
 from kgraph.planning.problems import Problem
 from kgraph.planning.tuning import subjects
-from kgraph.planning.tuning.child import Message
 from kgraph.planning.tuning.database import SIMULATOR, Database, File, Hardware, Trial, fastest, key_of
-from kgraph.planning.tuning.lanes import Lane, cluster_lanes, local_lanes
-from kgraph.planning.tuning.ranker import Ranker
+from kgraph.planning.tuning.lanes import cluster_lanes, local_lanes
+from kgraph.planning.tuning.ranker import Ranker, check_hardware, check_ranker
 from kgraph.planning.tuning.sampling import shortlist
+from kgraph.planning.tuning.tasks import Task, outcomes
 
 _SAMPLES, _RETIMING_SAMPLES = 7, 30
 _FINALISTS = 4
 _RANKER_PICKS = 3
-_BATCH = 64  # trials of one kernel that go to one child; more would leave the others idle at the end
-_HANGS_ALLOWED = 2  # in a batch, since every child waits while one hangs on the GPU
 _GPU_GRACE, _GPU_SLOWDOWN = 5, 20  # a GPU trial may take these seconds, and so many times its estimate
-
-
-class _Task(NamedTuple):
-    problem: Problem
-    kernel: str
-    request: Message
-    first_seconds: float | None  # where it is being timed again
 
 
 def tune(
@@ -47,54 +37,41 @@ def tune(
     seed: int = 0,
     progress: bool = True,
 ) -> dict[Problem, list[Trial]]:
-    """Measure what the database lacks, and give each problem's trials, the fastest first and failures last.
+    """Measure kernels for GEMMs and convolutions into a database, and give each problem's trials, the fastest first.
 
     `device` is "gpu" or "simulator". `jobs` children share it, here or on each worker of a Dask `scheduler`.
-    A `ranker`'s first picks are measured too. With `retry`, so are candidates that failed before.
+    A `ranker`'s first picks are measured too. What the database has is not, unless it failed and `retry` is set.
     """
     asked = list(problems) if isinstance(problems, Iterable) else [problems]
     wanted = list(dict.fromkeys(map(subjects.tunable, asked)))
-    _check_options(candidates, device, jobs, timeout, ranker)
-    opened = cluster_lanes(device, jobs, scheduler) if scheduler else local_lanes(device, jobs)
-    with opened as lanes:
+    _check_options(candidates, device, jobs, timeout)
+    check_ranker(ranker)
+    with cluster_lanes(device, jobs, scheduler) if scheduler else local_lanes(device, jobs) as lanes:
         hardware = Hardware(**lanes[0].hardware())
+        if ranker:
+            check_hardware(ranker, hardware)
         spaces = {problem: subjects.space(problem, hardware) for problem in wanted}
 
-        def task(problem: Problem, place: int, first_seconds: float | None = None) -> _Task:
-            kernel, estimate = spaces[problem].ids[place], float(spaces[problem].columns["seconds"][place])
-            samples = _RETIMING_SAMPLES if first_seconds else _SAMPLES
-            running = timeout if device == SIMULATOR else min(timeout, _GPU_GRACE) + _GPU_SLOWDOWN * samples * estimate
-            request = {"hardware": vars(hardware), "problem": key_of(problem), "kernel": kernel, "samples": samples}
-            return _Task(
-                problem, kernel, request | {"limits": {"building": timeout, "running": running}}, first_seconds
-            )
+        def untried(problem: Problem, trials: Mapping[int, Trial]) -> Iterator[Task]:
+            for place in _worth_measuring(problem, spaces[problem], candidates, ranker, seed):
+                if place not in trials or (retry and trials[place].failure is not None):
+                    yield _task(problem, spaces[problem], place, hardware, timeout)
 
-        def untried(problem: Problem, trials: Mapping[str, Trial]) -> Iterator[_Task]:
-            space = spaces[problem]
-            kernels = list(map(subjects.kernel_name, space.ids))
-            places = shortlist(kernels, space.columns["seconds"], subjects.traits(space), candidates, seed)
-            if ranker:
-                ranker.check(hardware)
-                predicted = ranker.predict(subjects.features(problem, space, hardware))
-                places += predicted.argsort(kind="stable")[:_RANKER_PICKS].tolist()
-            for place in dict.fromkeys(places):
-                known = trials.get(space.ids[place])
-                if known is None or (retry and known.failure is not None):
-                    yield task(problem, place)
-
-        def finalists(problem: Problem, trials: Mapping[str, Trial]) -> Iterator[_Task]:
-            ids = spaces[problem].ids
-            for trial in _to_time_again([trials[kernel] for kernel in ids if kernel in trials]):
-                yield task(problem, ids.index(trial.kernel), trial.first_seconds)
+        def finalists(problem: Problem, trials: Mapping[int, Trial]) -> Iterator[Task]:
+            chosen = _to_time_again(trials.values())
+            for place, trial in trials.items():
+                if trial in chosen:
+                    yield _task(problem, spaces[problem], place, hardware, timeout, trial.first_seconds)
 
         with Database(database, create=True) as store:
 
-            def measure(title: str, choose: Callable[[Problem, Mapping[str, Trial]], Iterator[_Task]]) -> bool:
-                known = store.trials(hardware)
-                tasks = [task for problem in wanted for task in choose(problem, known.get(problem, {}))]
-                with _bar(title, len(tasks), progress) as advance, closing(_outcomes(tasks, lanes)) as outcomes:
-                    for done, trial in outcomes:
-                        store.record(hardware, done.problem, trial)
+            def measure(title: str, choose: Callable[[Problem, Mapping[int, Trial]], Iterator[Task]]) -> bool:
+                stored = store.trials(hardware)
+                known = {problem: subjects.placed(stored.get(problem, {}), spaces[problem]) for problem in wanted}
+                tasks = [task for problem in wanted for task in choose(problem, known[problem])]
+                with _bar(title, len(tasks), progress) as advance, closing(outcomes(tasks, lanes)) as finished:
+                    for task, trial in finished:
+                        store.record(hardware, task.problem, trial)
                         advance(trial)
                 return bool(tasks)
 
@@ -105,7 +82,7 @@ def tune(
     return {problem: sorted(results[problem].values(), key=lambda trial: trial.seconds) for problem in wanted}
 
 
-def _check_options(candidates: int, device: str, jobs: int | None, timeout: float, ranker: Ranker | None) -> None:
+def _check_options(candidates: int, device: str, jobs: int | None, timeout: float) -> None:
     if device not in ("gpu", SIMULATOR):
         raise ArgumentError(f"device must be gpu or {SIMULATOR}, not {device!r}")
     for name, count in (("candidates", candidates), ("jobs", 1 if jobs is None else jobs)):
@@ -113,60 +90,31 @@ def _check_options(candidates: int, device: str, jobs: int | None, timeout: floa
             raise ArgumentError(f"{name} must be a positive int, not {count!r}")
     if not (isinstance(timeout, int | float) and 0 < timeout <= threading.TIMEOUT_MAX):
         raise ArgumentError(f"timeout must be a positive number of seconds, not {timeout!r}")
-    if not isinstance(ranker, Ranker | None):
-        raise ArgumentError(f"ranker must be a tuning.Ranker, as kgraph train saves; not a {type(ranker).__name__}")
 
 
-def _to_time_again(trials: Sequence[Trial]) -> set[Trial]:
+def _worth_measuring(problem: Problem, space: Space, count: int, ranker: Ranker | None, seed: int) -> list[int]:
+    kernels = list(map(subjects.kernel_name, space.ids))
+    places = shortlist(kernels, space.columns["seconds"], subjects.traits(space), count, seed)
+    if ranker:
+        predicted = ranker.predict(subjects.features(problem, space, ranker.hardware))
+        places += predicted.argsort(kind="stable")[:_RANKER_PICKS].tolist()
+    return list(dict.fromkeys(places))
+
+
+def _task(
+    problem: Problem, space: Space, place: int, hardware: Hardware, timeout: float, first_seconds: float | None = None
+) -> Task:
+    kernel, samples = space.ids[place], _RETIMING_SAMPLES if first_seconds else _SAMPLES
+    on_gpu = min(timeout, _GPU_GRACE) + _GPU_SLOWDOWN * samples * float(space.columns["seconds"][place])
+    limits = {"building": timeout, "running": timeout if hardware.device == SIMULATOR else on_gpu}
+    request = {"hardware": vars(hardware), "problem": key_of(problem), "kernel": kernel, "samples": samples}
+    return Task(problem, kernel, request | {"limits": limits}, first_seconds)
+
+
+def _to_time_again(trials: Iterable[Trial]) -> set[Trial]:
     """The fastest few by their first times; and whichever leads once the later times count."""
     working = sorted((trial for trial in trials if trial.failure is None), key=lambda trial: trial.first_seconds or 0)
     return {trial for trial in (*working[:_FINALISTS], fastest(working)) if trial and trial.retimed_seconds is None}
-
-
-def _batches(tasks: Iterable[_Task]) -> list[list[_Task]]:
-    """Trials of one kernel go together, since a process lowers and compiles it once. The longest come first."""
-    groups: dict[Hashable, list[_Task]] = {}
-    for task in tasks:
-        groups.setdefault(subjects.binary_of(task.problem, task.kernel), []).append(task)
-    batches = [group[start : start + _BATCH] for group in groups.values() for start in range(0, len(group), _BATCH)]
-    return sorted(batches, key=len, reverse=True)
-
-
-def _outcomes(tasks: Sequence[_Task], lanes: Sequence[Lane]) -> Generator[tuple[_Task, Trial], None, None]:
-    """Each task with its trial, as they finish."""
-    pending = deque(_batches(tasks))
-    finished: queue.Queue[tuple[_Task, Trial] | Exception] = queue.Queue()
-
-    def work(lane: Lane) -> None:
-        try:
-            while batch := _take(pending):
-                hangs = 0
-                for task in batch:
-                    skipped = {"failure": f"it was not run, because the same kernel hung in {hangs} other trials"}
-                    reply: Message = lane.run(task.request) if hangs < _HANGS_ALLOWED else skipped
-                    hangs += "hung" in reply
-                    times = (task.first_seconds, reply.get("seconds"))
-                    first, later = times if task.first_seconds else times[::-1]
-                    finished.put((task, Trial(task.kernel, first, later, reply.get("failure"))))
-        except Exception as error:  # raised again in the tuner's own thread
-            finished.put(error)
-
-    for lane in lanes:
-        threading.Thread(target=work, args=(lane,), daemon=True).start()
-    try:
-        for _ in tasks:
-            if isinstance(outcome := finished.get(), Exception):
-                raise outcome
-            yield outcome
-    finally:
-        pending.clear()
-
-
-def _take(pending: deque[list[_Task]]) -> list[_Task]:
-    try:
-        return pending.popleft()
-    except IndexError:
-        return []
 
 
 @contextmanager
