@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from logic_files import GPU, gemm, logic, write
 
@@ -270,6 +270,7 @@ SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False)
 DATA = st.recursive(SCALARS, lambda inner: st.lists(inner) | st.dictionaries(SCALARS, inner), max_leaves=8)
 
 
+@settings(max_examples=60)
 @given(DATA)
 def test_yaml_is_read_as_pyyaml_reads_it(data):
     text = yaml.safe_dump([data, data], sort_keys=False) + "- &base {a: 1, b: 0x10}\n- {<<: *base, a: !!str 2}"

@@ -4,6 +4,7 @@ import math
 import sqlite3
 import subprocess
 import sys
+import threading
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -64,6 +65,19 @@ def faults(tmp_path, monkeypatch):
     return install
 
 
+@pytest.fixture
+def pretend(monkeypatch):
+    """Answers in the children's place, since each takes seconds to start. It gives the kernels that were asked for."""
+
+    def install(reply=lambda: {"seconds": 1.0}):
+        asked = []
+        monkeypatch.setattr(child.Child, "hardware", lambda _: vars(SIMULATOR))
+        monkeypatch.setattr(child.Child, "run", lambda _, request: asked.append(request["kernel"]) or reply())
+        return asked
+
+    return install
+
+
 @pytest.fixture(params=["simulator", "gpu"])
 def backend(request):
     if request.param == "gpu":
@@ -87,7 +101,7 @@ def arguments(*words):
     return ["tune", *map(str, words)]
 
 
-def test_a_killed_tuner_resumes_and_exports(tmp_path):
+def test_a_killed_tuner_resumes_and_exports(tmp_path, pretend):
     path, shapes = fill(tmp_path / "t.db"), tmp_path / "shapes.csv"
     shapes.write_text("m,n,k,dtype\n24,16,32,f16\n")
     line = arguments(shapes, "--database", path, "--device", "simulator", "--candidates", 3, "--jobs", 1)
@@ -95,6 +109,7 @@ def test_a_killed_tuner_resumes_and_exports(tmp_path):
         while not (before := stored(path)) and first.poll() is None:
             time.sleep(0.02)
         first.kill()
+    pretend()
     done = CliRunner().invoke(app, [*line, "--export", str(tmp_path / "library.json")])
     after = stored(path)[SMALL]
     assert done.exit_code == 0 and "timing the best again" in done.stderr
@@ -105,14 +120,16 @@ def test_a_killed_tuner_resumes_and_exports(tmp_path):
     assert kg.load(tmp_path / "library.json").find_best(SMALL, selection.Hardware("simulator", 132)).name == best
 
 
-def test_failures_and_crashes_are_recorded_and_can_be_retried(tmp_path, faults):
+def test_failures_and_crashes_are_recorded_and_can_be_retried(tmp_path, faults, pretend):
     ids = subjects.space(SMALL, SIMULATOR).ids
     faults({ids[0]: "crash", ids[1]: "raise"})
     options = {"device": "simulator", "jobs": 1, "progress": False}
     best, *failed = tuning.tune(SMALL, tmp_path / "t.db", 3, **options)[SMALL]
     failures = {trial.kernel: trial.failure for trial in failed}
     assert best.retimed_seconds and "died with status -6" in failures[ids[0]] and "no such luck" in failures[ids[1]]
-    faults({})
+    asked = pretend()
+    tuning.tune(SMALL, tmp_path / "t.db", 3, **options)
+    assert not asked
     again = tuning.tune(SMALL, tmp_path / "t.db", 1, retry=True, **options)[SMALL]
     assert [trial.kernel for trial in again if trial.failure] == [ids[1]]
 
@@ -122,7 +139,8 @@ def test_a_hang_is_ended_but_waiting_for_the_device_is_no_hang(faults, monkeypat
     faults({kernel: "hang"})
     request = {"hardware": vars(SIMULATOR), "problem": key_of(SMALL), "kernel": kernel, "samples": 1}
     with contextlib.closing(child.Child("simulator")) as runner, worker.lock_path("simulator").open("w") as lock:
-        runner.hardware()
+        with pytest.raises(kg.KGraphError, match="different hardware"):
+            runner.run(request | {"hardware": vars(H100)})
         fcntl.flock(lock, fcntl.LOCK_EX)
         get, limits = runner._lines.get, []
 
@@ -136,12 +154,19 @@ def test_a_hang_is_ended_but_waiting_for_the_device_is_no_hang(faults, monkeypat
         reply = runner.run(request | {"limits": {"building": 300, "running": 1}})
         assert "hung: still running" in reply["failure"] and limits[:3] == [300, None, 1]
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # the child that hung holds it no more
-        with pytest.raises(kg.KGraphError, match="different hardware"):
-            runner.run(request | {"hardware": vars(H100)})
 
 
-def test_a_cluster_shares_the_work(tmp_path):
+def test_a_kernel_that_hangs_twice_is_given_up(tmp_path, pretend):
+    asked = pretend(lambda: {"failure": "it hung", "hung": True})
+    problems = [replace(SMALL, k=k) for k in (32, 40, 48)]
+    trials = tuning.tune(problems, tmp_path / "t.db", 1, device="simulator", jobs=1, progress=False)
+    assert len(asked) == 2 and "not run, because the same kernel hung" in trials[problems[-1]][0].failure
+
+
+def test_a_cluster_shares_the_work(tmp_path, pretend):
     distributed = pytest.importorskip("distributed", reason="needs Dask")
+    both_at_work = threading.Barrier(2, timeout=60)
+    pretend(lambda: {"seconds": 1.0 + both_at_work.wait()})
     settings = {"processes": False, "protocol": "tcp://", "host": "127.0.0.1", "dashboard_address": None}
     with distributed.LocalCluster(n_workers=2, threads_per_worker=1, **settings) as cluster:
         trials = tuning.tune(SMALL, tmp_path / "t.db", 2, device="simulator", scheduler=cluster.scheduler_address)
@@ -205,6 +230,8 @@ def test_later_times_count_and_tuners_share_a_database(tmp_path):
         other.record(H100, SMALL, tuning.Trial("b", 1.0, failure="wrong"))
         assert [trial.seconds for trial in one.trials(H100)[SMALL].values()] == [3.0, math.inf]
         assert one.trials(replace(H100, multiprocessors=114)) == {}
+        with pytest.raises(kg.KGraphError, match="needs its first_seconds"):
+            one.record(H100, SMALL, tuning.Trial("c"))
 
 
 @pytest.mark.parametrize(

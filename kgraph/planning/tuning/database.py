@@ -124,6 +124,8 @@ class Database:
 
     def record(self, hardware: Hardware, problem: Problem, trial: Trial) -> None:
         """Store a trial, and commit it at once. A time that it lacks stays as it was."""
+        if trial.first_seconds is None and trial.failure is None:
+            raise ArgumentError(f"the trial of {trial.kernel} needs its first_seconds, or a failure")
         self._execute(
             "INSERT INTO trials (device, target, multiprocessors, problem, kernel, seconds, retimed_seconds, failure) "
             "VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET failure = excluded.failure, "
