@@ -45,6 +45,7 @@ def test_none_is_an_answer(select):
 
 def test_a_bad_line_does_not_stop_a_log(select, tmp_path):
     lines = [LINE, "epoch 1", LINE.replace("-n 100", "-n x"), "rocblas-bench -f axpy -n 4", LINE + " --bogus 1"]
+    lines.append(f"# {LINE} --batch_count 2")
     (tmp_path / "log").write_bytes("\ufeff".encode() + "\r\n".join(lines).encode())
     for done in (select(tmp_path / "log", "--json"), select("-", "--json", stdin="\n".join(lines))):
         (answer,) = json.loads(done.stdout)["reports"]

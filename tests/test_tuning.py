@@ -285,11 +285,13 @@ def test_a_kernel_that_was_tuned_within_a_workspace_limit_does_not_hide_a_faster
 
 def test_shapes_as_people_save_them(tmp_path):
     path = tmp_path / "shapes.csv"
-    path.write_bytes("\ufeffMy shapes\r\nNote;M;N;K;DType;Batch\r\n\r\nx;24;16;32;FP16;\r\ny;1;2;3;;4\r\n".encode())
+    path.write_bytes(
+        "\ufeffMy shapes\r\nNote;M;N;K;DType;Batch\r\n\r\nx;2,4E+01;1.600e+01;32;FP16;\r\ny;1;2;3;;4\r\n".encode()
+    )
     assert tuning.read_shapes(path) == [SMALL, kg.Gemm(1, 2, 3, "bf16", "rcr", batch=4)]
     assert len(tuning.read_shapes(Path(kg.__file__).parent / "bench" / "test_shapes.csv")) == 100
     bad = {"1,2,x,rcr": "line 2: column 3: k must", "#REF!,2,3,rcr": "m must", "1,2,3,rc": "line 2: layout"}
-    for text, message in (bad | {"# a comment": "no shapes"}).items():
+    for text, message in (bad | {"1.25e1,2,3,rcr": "m must", "# a comment": "no shapes"}).items():
         path.write_text(f"m,n,k,layout\n{text}\n")
         with pytest.raises(kg.KGraphError, match=message):
             tuning.read_shapes(path)

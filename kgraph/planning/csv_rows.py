@@ -6,6 +6,7 @@ import csv
 import io
 import re
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 from os import PathLike
 from typing import Any, TypeVar
 
@@ -13,6 +14,8 @@ from kgraph.errors import FormatError, KGraphError
 from kgraph.files import read_text
 
 T = TypeVar("T")
+# With three zeros and no exponent, the mark might group thousands.
+_WHOLE = re.compile(r"\+?(?:[0-9]+(?:[.,]00?)?|[0-9](?:[.,][0-9]+)?e\+?[0-9]{1,2})")
 
 
 def read_rows(
@@ -57,10 +60,10 @@ def read_rows(
 
 
 def positive_integer(key: str, cell: str) -> int:
-    whole = re.fullmatch(r"\+?([0-9]{1,18})(?:[.,]00?)?", cell)  # with three zeros, the mark might group thousands
-    if not whole or not int(whole[1]):
+    number = Decimal(cell.replace(",", ".")) if _WHOLE.fullmatch(cell) else 0
+    if not (0 < number < 10**18 and number == int(number)):
         raise FormatError(f"{key} must be a positive whole number with no separators, not {cell!r}")
-    return int(whole[1])
+    return int(number)
 
 
 def _names(cells: list[str]) -> list[str]:

@@ -22,7 +22,11 @@ class Command(Generic[ProblemT]):
 
 
 def joined_lines(log: str | Iterable[str], flag: re.Pattern[str]) -> Iterator[tuple[int, str]]:
-    """Numbered lines, without colours. One goes on if it ends in a backslash, or if the next starts with a flag."""
+    """Numbered lines, without colours or comments. One goes on after a backslash, or if the next starts with a flag."""
+    return ((number, line) for number, line in _joined(log, flag) if not line.startswith("#"))
+
+
+def _joined(log: str | Iterable[str], flag: re.Pattern[str]) -> Iterator[tuple[int, str]]:
     lines, start, parts = log.splitlines() if isinstance(log, str) else log, 1, [""]
     for number, line in enumerate((_COLOUR.sub("", line).removeprefix("\ufeff").strip() for line in lines), 1):
         if not (parts[-1].endswith("\\") or (parts[-1] and flag.fullmatch(line.partition(" ")[0]))):

@@ -90,8 +90,7 @@ def is_driver_command(text: str) -> bool:
 
 def _commands(log: str | Iterable[str]) -> Iterator[tuple[int, re.Match[str]]]:
     for number, line in joined_lines(log, _FLAG):
-        if not line.startswith("#"):
-            yield from ((number, command) for command in _COMMAND.finditer(line))
+        yield from ((number, command) for command in _COMMAND.finditer(line))
 
 
 class _Flags:
