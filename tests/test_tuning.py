@@ -4,14 +4,17 @@ import math
 import sqlite3
 import subprocess
 import sys
+import threading
 import time
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import kgraph as kg
+from kgraph.cli import app
 from kgraph.dtypes import DType
 from kgraph.planning import selection, tuning
 from kgraph.planning.tuning import child, devices, subjects, worker
@@ -62,6 +65,19 @@ def faults(tmp_path, monkeypatch):
     return install
 
 
+@pytest.fixture
+def pretend(monkeypatch):
+    """Answers in the children's place, since each takes seconds to start. It gives the kernels that were asked for."""
+
+    def install(reply=lambda: {"seconds": 1.0}):
+        asked = []
+        monkeypatch.setattr(child.Child, "hardware", lambda _: vars(SIMULATOR))
+        monkeypatch.setattr(child.Child, "run", lambda _, request: asked.append(request["kernel"]) or reply())
+        return asked
+
+    return install
+
+
 @pytest.fixture(params=["simulator", "gpu"])
 def backend(request):
     if request.param == "gpu":
@@ -81,21 +97,22 @@ def fill(path, *rows):
     return path
 
 
-def command(*arguments):
-    return [sys.executable, "-m", "kgraph", "tune", *map(str, arguments)]
+def arguments(*words):
+    return ["tune", *map(str, words)]
 
 
-def test_a_killed_tuner_resumes_and_exports(tmp_path):
+def test_a_killed_tuner_resumes_and_exports(tmp_path, pretend):
     path, shapes = fill(tmp_path / "t.db"), tmp_path / "shapes.csv"
     shapes.write_text("m,n,k,dtype\n24,16,32,f16\n")
-    line = command(shapes, "--database", path, "--device", "simulator", "--candidates", 3, "--jobs", 1)
-    with subprocess.Popen(line, stderr=subprocess.DEVNULL) as first:
+    line = arguments(shapes, "--database", path, "--device", "simulator", "--candidates", 3, "--jobs", 1)
+    with subprocess.Popen([sys.executable, "-m", "kgraph", *line], stderr=subprocess.DEVNULL) as first:
         while not (before := stored(path)) and first.poll() is None:
             time.sleep(0.02)
         first.kill()
-    done = subprocess.run([*line, "--export", tmp_path / "library.json"], capture_output=True, text=True)
+    pretend()
+    done = CliRunner().invoke(app, [*line, "--export", str(tmp_path / "library.json")])
     after = stored(path)[SMALL]
-    assert done.returncode == 0 and "timing the best again" in done.stderr
+    assert done.exit_code == 0 and "timing the best again" in done.stderr
     assert len(after) == 3 and all(trial.seconds == trial.retimed_seconds for trial in after.values())
     assert all(after[kernel].first_seconds == trial.first_seconds for kernel, trial in before[SMALL].items())
     best = min(after.values(), key=lambda trial: trial.seconds).kernel
@@ -103,14 +120,16 @@ def test_a_killed_tuner_resumes_and_exports(tmp_path):
     assert kg.load(tmp_path / "library.json").find_best(SMALL, selection.Hardware("simulator", 132)).name == best
 
 
-def test_failures_and_crashes_are_recorded_and_can_be_retried(tmp_path, faults):
+def test_failures_and_crashes_are_recorded_and_can_be_retried(tmp_path, faults, pretend):
     ids = subjects.space(SMALL, SIMULATOR).ids
     faults({ids[0]: "crash", ids[1]: "raise"})
     options = {"device": "simulator", "jobs": 1, "progress": False}
     best, *failed = tuning.tune(SMALL, tmp_path / "t.db", 3, **options)[SMALL]
     failures = {trial.kernel: trial.failure for trial in failed}
     assert best.retimed_seconds and "died with status -6" in failures[ids[0]] and "no such luck" in failures[ids[1]]
-    faults({})
+    asked = pretend()
+    tuning.tune(SMALL, tmp_path / "t.db", 3, **options)
+    assert not asked
     again = tuning.tune(SMALL, tmp_path / "t.db", 1, retry=True, **options)[SMALL]
     assert [trial.kernel for trial in again if trial.failure] == [ids[1]]
 
@@ -120,7 +139,8 @@ def test_a_hang_is_ended_but_waiting_for_the_device_is_no_hang(faults, monkeypat
     faults({kernel: "hang"})
     request = {"hardware": vars(SIMULATOR), "problem": key_of(SMALL), "kernel": kernel, "samples": 1}
     with contextlib.closing(child.Child("simulator")) as runner, worker.lock_path("simulator").open("w") as lock:
-        runner.hardware()
+        with pytest.raises(kg.KGraphError, match="different hardware"):
+            runner.run(request | {"hardware": vars(H100)})
         fcntl.flock(lock, fcntl.LOCK_EX)
         get, limits = runner._lines.get, []
 
@@ -134,12 +154,19 @@ def test_a_hang_is_ended_but_waiting_for_the_device_is_no_hang(faults, monkeypat
         reply = runner.run(request | {"limits": {"building": 300, "running": 1}})
         assert "hung: still running" in reply["failure"] and limits[:3] == [300, None, 1]
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # the child that hung holds it no more
-        with pytest.raises(kg.KGraphError, match="different hardware"):
-            runner.run(request | {"hardware": vars(H100)})
 
 
-def test_a_cluster_shares_the_work(tmp_path):
-    distributed = pytest.importorskip("distributed")
+def test_a_kernel_that_hangs_twice_is_given_up(tmp_path, pretend):
+    asked = pretend(lambda: {"failure": "it hung", "hung": True})
+    problems = [replace(SMALL, k=k) for k in (32, 40, 48)]
+    trials = tuning.tune(problems, tmp_path / "t.db", 1, device="simulator", jobs=1, progress=False)
+    assert len(asked) == 2 and "not run, because the same kernel hung" in trials[problems[-1]][0].failure
+
+
+def test_a_cluster_shares_the_work(tmp_path, pretend):
+    distributed = pytest.importorskip("distributed", reason="needs Dask")
+    both_at_work = threading.Barrier(2, timeout=60)
+    pretend(lambda: {"seconds": 1.0 + both_at_work.wait()})
     settings = {"processes": False, "protocol": "tcp://", "host": "127.0.0.1", "dashboard_address": None}
     with distributed.LocalCluster(n_workers=2, threads_per_worker=1, **settings) as cluster:
         trials = tuning.tune(SMALL, tmp_path / "t.db", 2, device="simulator", scheduler=cluster.scheduler_address)
@@ -178,6 +205,7 @@ def test_the_nan_counter(device, random):
     x = random(11, 1024, dtype="bf16")
     x[0, 0], x[10, 1023], x[5, 77] = np.nan, np.nan, -np.inf
     assert device.call(devices.nan_counter(DType.BF16), x).tolist() == [3]
+    pytest.importorskip("cuda.bindings.nvrtc", reason="needs the cuda extra")
     assert devices.nan_counter(DType.BF16).stages[0]._built().binary.spilled_bytes == 0
 
 
@@ -202,6 +230,8 @@ def test_later_times_count_and_tuners_share_a_database(tmp_path):
         other.record(H100, SMALL, tuning.Trial("b", 1.0, failure="wrong"))
         assert [trial.seconds for trial in one.trials(H100)[SMALL].values()] == [3.0, math.inf]
         assert one.trials(replace(H100, multiprocessors=114)) == {}
+        with pytest.raises(kg.KGraphError, match="needs its first_seconds"):
+            one.record(H100, SMALL, tuning.Trial("c"))
 
 
 @pytest.mark.parametrize(
@@ -233,7 +263,7 @@ def test_a_library_answers_only_for_what_was_measured(tmp_path):
         (H100, biased, first, 1.0),
         (SIMULATOR, elsewhere, first, 1.0),
     )
-    subprocess.run(command("--database", path, "--export", tmp_path / "library.json"), check=True)
+    CliRunner().invoke(app, arguments("--database", path, "--export", tmp_path / "library.json"))
     library, here = kg.load(tmp_path / "library.json"), selection.Hardware("sm_90", 132)
     assert kg.plan(SMALL, library=library).id == second and library.find_best(biased, here).name == first
     changes = [{"activation": "relu"}, {"beta": 1}, {"dtype": "bf16"}, {"layout": "rrr"}, {"lda": 33}, {"scaled": True}]
@@ -243,16 +273,25 @@ def test_a_library_answers_only_for_what_was_measured(tmp_path):
     fill(path, (replace(H100, device="NVIDIA H200"), SMALL, first, 1.0))
     with pytest.raises(kg.KGraphError, match=r"H100.*H200.*choose one"):
         tuning.library(path)
-    assert tuning.library(path, "h200").find_best(SMALL, here).name == first
+    assert tuning.library(path, hardware="h200").find_best(SMALL, here).name == first
+
+
+def test_a_kernel_that_was_tuned_within_a_workspace_limit_does_not_hide_a_faster_one(tmp_path):
+    problems = {str(limit): replace(SMALL, workspace_limit=limit) for limit in (0, 1 << 20, None)}
+    library = tuning.library(fill(tmp_path / "t.db", *((H100, each, name, 1.0) for name, each in problems.items())))
+    found = [library.find_best(problem, selection.Hardware("sm_90", 132)).name for problem in problems.values()]
+    assert found == list(problems)
 
 
 def test_shapes_as_people_save_them(tmp_path):
     path = tmp_path / "shapes.csv"
-    path.write_bytes("\ufeffMy shapes\r\nNote;M;N;K;DType;Batch\r\n\r\nx;24;16;32;FP16;\r\ny;1;2;3;;4\r\n".encode())
+    path.write_bytes(
+        "\ufeffMy shapes\r\nNote;M;N;K;DType;Batch\r\n\r\nx;2,4E+01;1.600e+01;32;FP16;\r\ny;1;2;3;;4\r\n".encode()
+    )
     assert tuning.read_shapes(path) == [SMALL, kg.Gemm(1, 2, 3, "bf16", "rcr", batch=4)]
     assert len(tuning.read_shapes(Path(kg.__file__).parent / "bench" / "test_shapes.csv")) == 100
     bad = {"1,2,x,rcr": "line 2: column 3: k must", "#REF!,2,3,rcr": "m must", "1,2,3,rc": "line 2: layout"}
-    for text, message in (bad | {"# a comment": "no shapes"}).items():
+    for text, message in (bad | {"1.25e1,2,3,rcr": "m must", "# a comment": "no shapes"}).items():
         path.write_text(f"m,n,k,layout\n{text}\n")
         with pytest.raises(kg.KGraphError, match=message):
             tuning.read_shapes(path)

@@ -6,13 +6,16 @@ import csv
 import io
 import re
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 from os import PathLike
-from pathlib import Path
 from typing import Any, TypeVar
 
 from kgraph.errors import FormatError, KGraphError
+from kgraph.files import read_text
 
 T = TypeVar("T")
+# With three zeros and no exponent, the mark might group thousands.
+_WHOLE = re.compile(r"\+?(?:[0-9]+(?:[.,]00?)?|[0-9](?:[.,][0-9]+)?e\+?[0-9]{1,2})")
 
 
 def read_rows(
@@ -26,11 +29,7 @@ def read_rows(
 
     `value` is given a column's name, a cell in lower case, and whether a comma is the decimal mark.
     """
-    try:
-        text = Path(path).read_bytes().decode("utf-8-sig", errors="replace")
-    except OSError as error:
-        raise FormatError(f"cannot read {path}: {error.strerror}") from None
-    lines = io.StringIO(text, newline=None).readlines()
+    lines = io.StringIO(read_text(path), newline=None).readlines()
     delimiter = next((mark for line in lines for mark in ",;\t|" if _is_header(line.split(mark))), None)
     if delimiter is None:
         raise FormatError(f"{path} has no header row with the columns m, n and k; it must be a CSV file in UTF-8")
@@ -61,10 +60,10 @@ def read_rows(
 
 
 def positive_integer(key: str, cell: str) -> int:
-    whole = re.fullmatch(r"\+?([0-9]{1,18})(?:[.,]00?)?", cell)  # with three zeros, the mark might group thousands
-    if not whole or not int(whole[1]):
+    number = Decimal(cell.replace(",", ".")) if _WHOLE.fullmatch(cell) else 0
+    if not (0 < number < 10**18 and number == int(number)):
         raise FormatError(f"{key} must be a positive whole number with no separators, not {cell!r}")
-    return int(whole[1])
+    return int(number)
 
 
 def _names(cells: list[str]) -> list[str]:
