@@ -12,13 +12,13 @@ if TYPE_CHECKING:
     from kgraph.analysis.report import Analysis
     from kgraph.api.attention import append_kv, attention, attention_packed, attention_paged
     from kgraph.api.conv import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
-    from kgraph.api.graphs import analyze, check, compile, emit, plan, simulate
+    from kgraph.api.graphs import analyze, check, compile, emit, plan, simulate, torch_op
     from kgraph.api.matmul import matmul
     from kgraph.graph.expr import ref
     from kgraph.graph.kernel import KernelGraph
     from kgraph.io import load, save
     from kgraph.planning.conv import Conv
-    from kgraph.planning.fmha import Problem as Attention
+    from kgraph.planning.fmha.problem import Attention
     from kgraph.planning.gemm import Gemm
     from kgraph.planning.plan import Plan
     from kgraph.sim.findings import CheckError, Finding
@@ -55,6 +55,7 @@ __all__ = [
     "ref",
     "save",
     "simulate",
+    "torch_op",
     "transforms",
     "viz",
 ]
@@ -62,14 +63,15 @@ __all__ = [
 # Names load on first use, so that `kgraph --help` does not wait for sympy.
 _HOMES = {
     "analysis.report": ("Analysis",),
-    "api.attention": ("Attention", "append_kv", "attention", "attention_packed", "attention_paged"),
+    "api.attention": ("append_kv", "attention", "attention_packed", "attention_paged"),
     "api.conv": ("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
-    "api.graphs": ("analyze", "check", "compile", "emit", "plan", "simulate"),
+    "api.graphs": ("analyze", "check", "compile", "emit", "plan", "simulate", "torch_op"),
     "api.matmul": ("matmul",),
     "graph.expr": ("ref",),
     "graph.kernel": ("KernelGraph",),
     "io": ("load", "save"),
     "planning.conv": ("Conv",),
+    "planning.fmha.problem": ("Attention",),
     "planning.gemm": ("Gemm",),
     "planning.plan": ("Plan",),
     "sim.findings": ("CheckError", "Finding"),

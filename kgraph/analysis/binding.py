@@ -67,10 +67,15 @@ def check_dtype(parameter: Parameter, dtype: DType) -> None:
 
 
 def value_of(size: Any, values: Mapping[str, Any]) -> int:
+    return int(evaluate(bound(size, values), values))
+
+
+def bound(size: Any, values: Mapping[str, Any]) -> Expr:
+    """A size as an expression, once each of its symbols is known to have a value."""
     expr = as_expr(size)
     if unbound := sorted({str(leaf.data) for leaf in expr.leaves} - values.keys()):
         raise ArgumentError(f"no argument gives {', '.join(unbound)} a value; pass sizes={{'{unbound[0]}': ...}}")
-    return int(evaluate(expr, values))
+    return expr
 
 
 def bind_sizes(kernel: Kernel, shapes: Mapping[str, Sequence[int]], known: Sizes) -> dict[str, Any]:

@@ -3,16 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Unpack
+from typing import Any, TypedDict, Unpack
 
-from kgraph.api.attention_call import AttentionCall, Options, attend, data_type_of
+from kgraph.api.attention_call import append, attend
+from kgraph.api.tracing import needs_operator
 from kgraph.errors import ArgumentError
-from kgraph.planning import fmha
-from kgraph.runtime.arrays import describe
 
-Attention = fmha.Problem
 
-_DENSE, _PACKED, _PAGED = "batch heads length dim", "tokens heads dim", "pages page_size heads dim"
+class Options(TypedDict, total=False):
+    """The keywords of `kg.attention`, which the packed and paged calls share."""
+
+    scale: float | None
+    causal: bool | str
+    window: tuple[int | None, int | None] | None
+    bias: Any
+    alibi_slopes: Any
+    soft_cap: float | None
+    sink: Any
+    sink_size: int
+    dropout: float
+    seed: int | tuple[int, int] | None
+    score_mod: Callable[..., Any] | None
+    mask_mod: Callable[..., Any] | None
+    num_splits: int | None
+    return_lse: bool
+    descale: tuple[float, float, float] | None
+    deterministic: bool
+    out: Any
+    target: str | None
+    tile: Sequence[int] | None
+    num_stages: int | None
 
 
 def attention(
@@ -45,11 +65,12 @@ def attention(
 
     `causal` is True (top-left, as in PyTorch) or "bottom_right", and `window` is (left, right).
     """
-    options: Any = {name: value for name, value in locals().items() if name in Options.__annotations__}
-    (batch, _, seqlen_q, _), (_, nhead_k, seqlen_k, _) = _shape("q", q, _DENSE), _shape("k", k, _DENSE)
-    _shape("v", v, _DENSE)
-    fields = {"batch": batch, "nhead_k": nhead_k, "seqlen_q": seqlen_q, "seqlen_k": seqlen_k}
-    return attend({"q": q, "k": k, "v": v}, fields, options)
+    arguments = {"q": q, "k": k, "v": v, "scale": scale, "causal": causal, "window": window, "bias": bias}
+    arguments |= {"alibi_slopes": alibi_slopes, "soft_cap": soft_cap, "sink": sink, "sink_size": sink_size}
+    arguments |= {"dropout": dropout, "seed": seed, "score_mod": score_mod, "mask_mod": mask_mod}
+    arguments |= {"num_splits": num_splits, "return_lse": return_lse, "descale": descale, "out": out}
+    arguments |= {"deterministic": deterministic, "target": target, "tile": tile, "num_stages": num_stages}
+    return _attend(arguments, {})
 
 
 def attention_packed(
@@ -66,24 +87,10 @@ def attention_packed(
 
     Sequence b has the tokens from `seqstart[b]` up to `seqstart[b + 1]`. The LSE is [heads, tokens].
     """
-    (tokens_q, heads, _), (tokens_k, nhead_k, _) = _shape("q", q, _PACKED), _shape("k", k, _PACKED)
-    depth = _shape("v", v, _PACKED)[-1]
-    fields = {"batch": _shape("seqstart_q", seqstart_q, "batch+1")[0] - 1, "nhead_k": nhead_k, "is_group_mode": True}
-    fields |= {
-        "seqlen_q": tokens_q,
-        "seqlen_k": tokens_k,
-        "max_seqlen_q": max(max_seqlen_q, 1),
-        "max_seqlen_k": max_seqlen_k,
-    }
-    tensors = {name: x.swapaxes(0, 1)[None] for name, x in (("q", q), ("k", k), ("v", v))}
-    if (out := options.get("out")) is not None:
-        options["out"] = out.swapaxes(0, 1)[None]
-    result = attend(
-        tensors | {"seqstart_q": seqstart_q, "seqstart_k": seqstart_k}, fields, options, (tokens_q, heads, depth)
+    tables = {"seqstart_q": seqstart_q, "seqstart_k": seqstart_k}
+    return _attend(
+        {"q": q, "k": k, "v": v, **tables, "max_seqlen_q": max_seqlen_q, "max_seqlen_k": max_seqlen_k}, options
     )
-    o, lse = result if options.get("return_lse") else (result, None)
-    o = o[0].swapaxes(0, 1) if out is None else out
-    return o if lse is None else (o, lse[0])
 
 
 def attention_paged(q: Any, k: Any, v: Any, block_table: Any, seqlen_k: Any, **options: Unpack[Options]) -> Any:
@@ -91,12 +98,18 @@ def attention_paged(q: Any, k: Any, v: Any, block_table: Any, seqlen_k: Any, **o
 
     Key j of sequence b, which has `seqlen_k[b]` of them, is in page `block_table[b, j // page_size]`.
     """
-    (batch, _, seqlen_q, _), (_, page_size, nhead_k, _) = _shape("q", q, _DENSE), _shape("k", k, _PAGED)
-    _shape("v", v, _PAGED)
-    fields = {"api_family": "fwd_pagedkv", "has_block_table": True, "has_seqlen_k": True, "page_size": page_size}
-    fields |= {"batch": batch, "nhead_k": nhead_k, "seqlen_q": seqlen_q}
-    fields["seqlen_k"] = _shape("block_table", block_table, "batch pages")[1] * page_size
-    return attend({"q": q, "k": k, "v": v, "block_table": block_table, "seqlen_k": seqlen_k}, fields, options)
+    return _attend({"q": q, "k": k, "v": v, "block_table": block_table, "seqlen_k": seqlen_k}, options)
+
+
+def _attend(arguments: dict[str, Any], options: Options) -> Any:
+    if unknown := [name for name in options if name not in Options.__annotations__]:
+        raise ArgumentError(f"attention has no option {', '.join(sorted(unknown))}")
+    arguments = {**arguments, **options}
+    if needs_operator(*arguments.values()):
+        from kgraph.api.pytorch.attention import call
+
+        return call(arguments)
+    return attend(arguments)
 
 
 def append_kv(
@@ -121,38 +134,12 @@ def append_kv(
     With `rope`, "interleaved" or "half_rotated", the new keys are rotated, and so is q, in place: each row for
     its own position if `causal`, else all for the first new one. `seqlen_k` is left as it is.
     """
-    batch, nhead_k, new, depth = _shape("k_new", k_new, _DENSE)
-    rotary = {"q": q, "cos": cos, "sin": sin}
-    if wrong := [name for name, x in rotary.items() if (x is None) != (rope is None)]:
-        raise ArgumentError(
-            f"rope, q, cos and sin go together, but rope is {rope!r} and {wrong[0]} is {'missing' if rope else 'given'}"
-        )
-    _, nhead_q, seqlen_q, _ = _shape("q", q, _DENSE) if rope else (0, nhead_k, 0, 0)
-    fields: dict[str, Any] = {
-        "batch": batch,
-        "nhead_q": nhead_q,
-        "nhead_k": nhead_k,
-        "seqlen_q": seqlen_q,
-        "seqlen_k": new,
-    }
-    fields |= {"hdim_q": depth, "hdim_v": _shape("v_new", v_new, _DENSE)[-1], "data_type": data_type_of(k_new, None)}
-    fields |= {"has_block_table": block_table is not None, "has_cache_batch_idx": cache_batch_idx is not None}
-    if block_table is not None:
-        fields["page_size"] = _shape("k", k, _PAGED)[1]
-    if rope:
-        fields |= {
-            "rope_type": rope,
-            "rotary_dim": 2 * _shape("cos", cos, "positions pairs")[1],
-            "mask_type": int(causal),
-        }
-    tensors = {"k": k, "v": v, "k_new": k_new, "v_new": v_new, "seqlen_k": seqlen_k, **rotary}
-    tensors |= {"block_table": block_table, "cache_batch_idx": cache_batch_idx}
-    call = AttentionCall(fmha.Problem(api_family="fwd_appendkv", **fields), (target,), {"check_lengths": check_lengths})
-    call(**{name: x for name, x in tensors.items() if x is not None})
+    arguments = {"k": k, "v": v, "k_new": k_new, "v_new": v_new, "seqlen_k": seqlen_k, "block_table": block_table}
+    arguments |= {"cache_batch_idx": cache_batch_idx, "rope": rope, "q": q, "cos": cos, "sin": sin}
+    arguments |= {"causal": causal, "check_lengths": check_lengths, "target": target}
+    if needs_operator(k):
+        from kgraph.api.pytorch.attention import APPEND
 
-
-def _shape(name: str, array: Any, axes: str) -> tuple[int, ...]:
-    shape = tuple(describe(array)[0].shape)
-    if len(shape) != len(axes.split()):
-        raise ArgumentError(f"{name} must be [{', '.join(axes.split())}], not {list(shape)}")
-    return shape
+        APPEND(arguments)
+    else:
+        append(arguments)

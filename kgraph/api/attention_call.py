@@ -5,10 +5,10 @@ from __future__ import annotations
 import numbers
 import secrets
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, TypedDict
+from typing import Any
 
 from kgraph.api.graphs import plan_attention
 from kgraph.dtypes import DType
@@ -23,35 +23,12 @@ from kgraph.planning.plan import Plan
 from kgraph.runtime.arrays import describe, library_of
 from kgraph.runtime.driver import chosen_target
 
+Arguments = Mapping[str, Any]
+_DENSE, _PACKED, _PAGED = "batch heads length dim", "tokens heads dim", "pages page_size heads dim"
 _UNCHANGED = Formula.of(lambda score, *place: score, "float")
 _SHORTEST_SPLIT = 256  # keys
 _TILE = 64  # rows and keys, of the kernel that streams a cache
 _MOST_SPLIT_ROWS = 256  # more make the partial results cost more than they save
-
-
-class Options(TypedDict, total=False):
-    """The keywords of `kg.attention`, which the packed and paged calls share."""
-
-    scale: float | None
-    causal: bool | str
-    window: tuple[int | None, int | None] | None
-    bias: Any
-    alibi_slopes: Any
-    soft_cap: float | None
-    sink: Any
-    sink_size: int
-    dropout: float
-    seed: int | tuple[int, int] | None
-    score_mod: Callable[..., Any] | None
-    mask_mod: Callable[..., Any] | None
-    num_splits: int | None
-    return_lse: bool
-    descale: tuple[float, float, float] | None
-    deterministic: bool
-    out: Any
-    target: str | None
-    tile: Sequence[int] | None
-    num_stages: int | None
 
 
 @dataclass(frozen=True)
@@ -99,11 +76,57 @@ def _mask_fields(causal: bool | str, window: Any) -> dict[str, Any]:
     return {"mask_type": mask, "window_size_left": left, "window_size_right": 0 if causal else right}
 
 
-def attend(
-    tensors: dict[str, Any], fields: dict[str, Any], options: Options, packed_shape: tuple[int, ...] = ()
-) -> Any:
-    if unknown := options.keys() - Options.__annotations__.keys():
-        raise ArgumentError(f"attention has no option {', '.join(sorted(unknown))}")
+def attend(t: Arguments) -> Any:
+    """The forward pass, for the arguments of `kg.attention` or of its packed or paged form."""
+    call, tensors = call_for(t)
+    problem, q, out = call.problem, tensors["q"], t.get("out")
+    library, (form, _), rows = library_of(q), describe(q), tuple(q.shape[:-1])
+    if out is None:  # its heads and tokens lie in the same order as those of q
+        order = (0, 2, 1, 3) if problem.is_group_mode or has_heads_together(form.shape, form.strides) else (0, 1, 2, 3)
+        o = library.empty_in_order(q, (*rows, problem.hdim_v), form.dtype, order)
+        if problem.is_group_mode:
+            library.clear(o)
+    else:
+        o = as_batch(out) if problem.is_group_mode else out
+    if problem.batch and problem.nhead_q:
+        lse = call(**tensors, o=o)[1] if problem.has_lse else call(**tensors, o=o)
+    else:
+        lse = library.empty(q, rows, DType.F32)
+    if problem.is_group_mode:
+        o, lse = o[0].swapaxes(0, 1) if out is None else out, lse[0]
+    return (o, lse) if problem.has_lse else o
+
+
+def has_heads_together(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    return shape[1] > 1 and shape[2] > 1 and 0 < strides[1] < strides[2]
+
+
+def as_batch(packed: Any) -> Any:
+    return packed.swapaxes(0, 1)[None]
+
+
+def _sizes(t: Arguments) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The tensors that say where the sequences are, as the kernels see them; and the problem's fields for those."""
+    tensors = {name: t[name] for name in "qkv"}
+    if "seqstart_q" in t:
+        (tokens_q, _, _), (tokens_k, nhead_k, _), _ = (_shape(t, name, _PACKED) for name in "qkv")
+        fields = {"batch": _shape(t, "seqstart_q", "batch+1")[0] - 1, "nhead_k": nhead_k, "is_group_mode": True}
+        fields |= {"seqlen_q": tokens_q, "seqlen_k": tokens_k}
+        fields |= {"max_seqlen_q": max(t["max_seqlen_q"], 1), "max_seqlen_k": t["max_seqlen_k"]}
+        return {name: as_batch(t[name]) for name in "qkv"} | {x: t[x] for x in ("seqstart_q", "seqstart_k")}, fields
+    batch, _, seqlen_q, _ = _shape(t, "q", _DENSE)
+    if "block_table" not in t:
+        (_, nhead_k, seqlen_k, _), _ = (_shape(t, name, _DENSE) for name in "kv")
+        return tensors, {"batch": batch, "nhead_k": nhead_k, "seqlen_q": seqlen_q, "seqlen_k": seqlen_k}
+    (_, page_size, nhead_k, _), _ = (_shape(t, name, _PAGED) for name in "kv")
+    paged = {"api_family": "fwd_pagedkv", "has_block_table": True, "has_seqlen_k": True, "page_size": page_size}
+    paged |= {"batch": batch, "nhead_k": nhead_k, "seqlen_q": seqlen_q}
+    paged["seqlen_k"] = _shape(t, "block_table", "batch pages")[1] * page_size
+    return tensors | {name: t[name] for name in ("block_table", "seqlen_k")}, paged
+
+
+def call_for(options: Arguments) -> tuple[AttentionCall, dict[str, Any]]:
+    tensors, fields = _sizes(options)
     get: Any = options.get
     q, out, scale, dropout = tensors["q"], get("out"), get("scale"), get("dropout", 0)
     tensors |= {name: get(name) for name in ("bias", "alibi_slopes", "sink") if get(name) is not None}
@@ -132,29 +155,10 @@ def attend(
         or (_UNCHANGED if isinstance(scale, numbers.Real) and float(scale) <= 0 else None),
         mask_mod=traced(get("mask_mod"), False),
     )
-    if not problem.batch or not problem.nhead_q:
-        return _empty_results(problem, q, out)
-    tile = get("tile")
-    call = AttentionCall(
-        _with_splits(problem, get("num_splits"), get("target")),
-        (get("target"), tuple(tile) if isinstance(tile, list) else tile, get("num_stages")),
-        scalars,
-    )
-    if any(getattr(x, "requires_grad", False) for x in tensors.values()):
-        from kgraph.api.autograd import differentiable_attention, wants_gradients
-
-        if wants_gradients():
-            return differentiable_attention(call, tensors, out)
-    if out is None and packed_shape:  # so that the result is contiguous in the caller's order
-        library_of(q).clear(out := library_of(q).empty(q, packed_shape, describe(q)[0].dtype))
-        out = out.swapaxes(0, 1)[None]
-    return call(**tensors, o=out)
-
-
-def _empty_results(problem: fmha.Problem, q: Any, out: Any) -> Any:
-    library, rows = library_of(q), tuple(q.shape[:-1])
-    o = library.empty(q, (*rows, problem.hdim_v), describe(q)[0].dtype) if out is None else out
-    return (o, library.empty(q, rows, DType.F32)) if problem.has_lse else o
+    if problem.batch and problem.nhead_q:
+        problem = _with_splits(problem, get("num_splits"), get("target"))
+    tile = tuple(get("tile")) if isinstance(get("tile"), list) else get("tile")
+    return AttentionCall(problem, (get("target"), tile, get("num_stages")), scalars), tensors
 
 
 def _seed(q: Any) -> int:
@@ -183,3 +187,32 @@ def _usual_splits(groups: int, rows: int, keys: int, target: str | None) -> int:
     workgroups, tiles = groups * tile_count(max(rows, 1), _TILE), tile_count(keys, _TILE)
     most = min(2 * chosen_target(target).multiprocessors // workgroups, keys // _SHORTEST_SPLIT, MAX_SPLITS)
     return tile_count(tiles, tile_count(tiles, most)) if most > 1 and rows <= _MOST_SPLIT_ROWS else 1
+
+
+def append(t: Arguments) -> None:
+    """For the arguments of `kg.append_kv`."""
+    (batch, nhead_k, new, depth), rope = _shape(t, "k_new", _DENSE), t.get("rope")
+    if wrong := [name for name in ("q", "cos", "sin") if (t.get(name) is None) != (rope is None)]:
+        raise ArgumentError(
+            f"rope, q, cos and sin go together, but rope is {rope!r} and {wrong[0]} is {'missing' if rope else 'given'}"
+        )
+    names = "k", "v", "k_new", "v_new", "seqlen_k", "q", "cos", "sin", "block_table", "cache_batch_idx"
+    tensors = {name: t[name] for name in names if t.get(name) is not None}
+    _, nhead_q, seqlen_q, _ = _shape(t, "q", _DENSE) if rope else (0, nhead_k, 0, 0)
+    fields: dict[str, Any] = {"batch": batch, "nhead_q": nhead_q, "nhead_k": nhead_k}
+    fields |= {"seqlen_q": seqlen_q, "seqlen_k": new, "hdim_q": depth, "hdim_v": _shape(t, "v_new", _DENSE)[-1]}
+    fields |= {"has_block_table": "block_table" in tensors, "has_cache_batch_idx": "cache_batch_idx" in tensors}
+    if "block_table" in tensors:
+        fields["page_size"] = _shape(t, "k", _PAGED)[1]
+    if rope:
+        rotated = 2 * _shape(t, "cos", "positions pairs")[1]
+        fields |= {"rope_type": rope, "rotary_dim": rotated, "mask_type": int(t["causal"])}
+    problem = fmha.Problem(api_family="fwd_appendkv", data_type=data_type_of(t["k_new"], None), **fields)
+    AttentionCall(problem, (t.get("target"),), {"check_lengths": t["check_lengths"]})(**tensors)
+
+
+def _shape(t: Arguments, name: str, axes: str) -> tuple[int, ...]:
+    shape = tuple(describe(t.get(name))[0].shape)
+    if len(shape) != len(axes.split()):
+        raise ArgumentError(f"{name} must be [{', '.join(axes.split())}], not {list(shape)}")
+    return shape

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
+from kgraph.api.tracing import needs_operator
 from kgraph.errors import ArgumentError
 from kgraph.graph.parameters import Storage
 from kgraph.planning.conv.problem import Conv, Direction, Layout, PerAxis
@@ -43,15 +43,15 @@ def _function(rank: int, transposed: bool) -> Callable[..., Any]:
         split_k: int | None = None,
         id: str | None = None,
     ) -> Any:
-        settings = map(_hashable, (stride, padding, dilation, groups, output_padding))
-        problem = _problem(rank, transposed, describe(x)[0], describe(w)[0], bias is not None, *settings)
-        forced = _hashable(tile), num_stages, split_k, id
-        if any(getattr(array, "requires_grad", False) for array in (x, w, bias)):
-            from kgraph.api.autograd import differentiable_conv, wants_gradients
+        arguments = {"x": x, "w": w, "bias": bias, "out": out, "rank": rank, "transposed": transposed}
+        arguments |= {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+        arguments |= {"output_padding": output_padding, "target": target}
+        arguments |= {"tile": tile, "num_stages": num_stages, "split_k": split_k, "id": id}
+        if needs_operator(x, w, bias):
+            from kgraph.api.pytorch.conv import call
 
-            if wants_gradients():
-                return differentiable_conv(problem, x, w, bias, out, target, forced)
-        return convolve(problem, (x, w) if bias is None else (x, w, bias), out, target, forced)
+            return call(arguments)
+        return forward(arguments)
 
     convolution.__name__ = convolution.__qualname__ = f"conv{'_transpose' * transposed}{rank}d"
     weights = "[in, out / groups, ...]" if transposed else "[out, in / groups, ...]"
@@ -63,17 +63,31 @@ conv1d, conv2d, conv3d = (_function(rank, False) for rank in (1, 2, 3))
 conv_transpose1d, conv_transpose2d, conv_transpose3d = (_function(rank, True) for rank in (1, 2, 3))
 
 
+def forward(t: Mapping[str, Any]) -> Any:
+    inputs = (t["x"], t["w"]) if t.get("bias") is None else (t["x"], t["w"], t["bias"])
+    forced = _hashable(t.get("tile")), t.get("num_stages"), t.get("split_k"), t.get("id")
+    return convolve(problem_of(t), inputs, t.get("out"), t.get("target"), forced)
+
+
+def problem_of(t: Mapping[str, Any], direction: str = "forward") -> Conv:
+    settings = (_hashable(t[name]) for name in ("stride", "padding", "dilation", "groups", "output_padding"))
+    has_bias = direction == "forward" and t.get("bias") is not None
+    return _problem(
+        t["rank"], t["transposed"], direction, describe(t["x"])[0], describe(t["w"])[0], has_bias, *settings
+    )
+
+
 def _hashable(value: Any) -> Any:
     return value if value.__hash__ else tuple(value)
 
 
-def _layouts(x: Form, w: Form) -> list[Layout]:
+def layouts(x: Form, w: Form) -> list[Layout]:
     """Of x, w and y. With one channel or one pixel, a tensor is in both layouts, and counts as being in y's."""
 
     def own(form: Form) -> Layout | None:
         if form.shape[1] == 1 or math.prod(form.shape[2:]) == 1:
             return None
-        return Layout.CHANNELS_LAST if form.storage.contiguous_axis == 1 else Layout.CHANNELS_FIRST
+        return Layout.CHANNELS_LAST if form.strides[1] == 1 else Layout.CHANNELS_FIRST
 
     given = own(x), own(w)
     result = Layout.CHANNELS_LAST if Layout.CHANNELS_LAST in given else Layout.CHANNELS_FIRST
@@ -81,7 +95,7 @@ def _layouts(x: Form, w: Form) -> list[Layout]:
 
 
 @lru_cache(1024)
-def _problem(rank: int, transposed: bool, x: Form, w: Form, bias: bool, *settings: Any) -> Conv:
+def _problem(rank: int, transposed: bool, direction: str, x: Form, w: Form, bias: bool, *settings: Any) -> Conv:
     stride, padding, dilation, groups, output_padding = settings
     shapes = f"x is {list(x.shape)} and w is {list(w.shape)}"
     if not len(x.shape) == len(w.shape) == rank + 2:
@@ -95,10 +109,11 @@ def _problem(rank: int, transposed: bool, x: Form, w: Form, bias: bool, *setting
         raise ArgumentError(f"output_padding is {output_padding}, but only a transposed convolution has any")
     c, k = (w.shape[0], w.shape[1] * groups) if transposed else (w.shape[1] * groups, w.shape[0])
     extras: dict[str, Any] = {
+        "direction": direction,
         "transposed": transposed,
         "output_padding": output_padding,
         "bias": bias,
-        "layout": _layouts(x, w),
+        "layout": layouts(x, w),
     }
     sizes = x.shape[0], x.shape[1], k, tuple(x.shape[2:]), tuple(w.shape[2:])
     problem = Conv(*sizes, stride, padding, dilation, groups, x.dtype, deterministic=True, **extras)
@@ -128,12 +143,3 @@ def _prepare(problem: Conv, given: tuple[Form, ...], target: str | None, *forced
             raise ArgumentError(f"{label} is {form.dtype}{list(form.shape)}, but must be {problem.dtype}{list(shape)}")
     storage: dict[str, Storage] = {name: form.storage for name, form in forms.items()}
     return plan_problem(problem, target, Wishes(*forced), storage)._for_forms(forms)
-
-
-def backward(problem: Conv, direction: str, inputs: Sequence[Any], target: str | None) -> Any:
-    return convolve(_turned(problem, direction), inputs, None, target)
-
-
-@lru_cache(1024)
-def _turned(problem: Conv, direction: str) -> Conv:
-    return replace(problem, direction=Direction(direction), bias=False)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from kgraph.analysis.binding import Sizes, match_arguments
 from kgraph.analysis.report import Analysis, analyze_kernel
-from kgraph.errors import ArgumentError
+from kgraph.errors import ArgumentError, require
 from kgraph.graph.kernel import KernelGraph
 from kgraph.passes import Pipeline
 from kgraph.planning import fmha
@@ -142,6 +142,22 @@ def plan(
     if tile is not None:
         raise ArgumentError("a graph's tiles are set when it is built; passes.retile changes them")
     return Plan._of(_stage(problem, target, num_stages, pipeline, instruction))
+
+
+def torch_op(graph: KernelGraph | Plan, backward: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    """A kernel of your own, or its plan, as a PyTorch operator: a function of its inputs that gives its outputs.
+
+    `backward(grad, *inputs)` gives a gradient, or None, for each input that is a tensor. If it has a parameter
+    called `output`, that gets the result. With several outputs, `grad` and `output` are tuples.
+    """
+    require("torch", "kg.torch_op", "torch")
+    from kgraph.api.pytorch.custom import function_for
+
+    if backward is not None and not callable(backward):
+        raise ArgumentError(f"backward must be a function of (grad, *inputs), not {type(backward).__name__}")
+    if isinstance(graph, Plan) and graph.problem is not None:
+        raise ArgumentError("kg.torch_op is for your own kernels; kg.matmul, kg.conv2d and kg.attention are operators")
+    return function_for(graph if isinstance(graph, Plan) else plan(_checked(graph)), backward)
 
 
 def plan_attention(

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from kgraph.api.tracing import needs_operator
 from kgraph.dtypes import DType
 from kgraph.errors import ArgumentError
 from kgraph.planning.gemm.choice import Wishes
@@ -44,13 +45,19 @@ def matmul(
     simulator; PyTorch and CuPy arrays on a GPU run it there, on the current stream. `scale_a` and `scale_b`, as for
     8-bit inputs, are numbers, or f32 arrays of one factor or of one for each row of a and each column of b.
     """
+    if needs_operator(a, b, c, bias, residual, scale_a, scale_b):
+        from kgraph.api.pytorch.matmul import call
+
+        inputs = {"a": a, "b": b, "c": c, "bias": bias, "residual": residual, "scale_a": scale_a, "scale_b": scale_b}
+        forced = {"target": target, "tile": tile, "num_stages": num_stages, "split_k": split_k, "id": id}
+        return call(**inputs, **forced, alpha=alpha, beta=beta, activation=activation, out=out)
     if not (isinstance(alpha, _NUMBERS) and isinstance(beta, _NUMBERS)):
         raise ArgumentError(f"alpha and beta must be numbers, not {alpha!r} and {beta!r}")
     if beta and c is None:
         raise ArgumentError(f"beta is {beta}, but there is no c for it to scale")
     if scale_a is not None or scale_b is not None:
         alpha, scale_a, scale_b = _scales(alpha, scale_a, scale_b)
-    arrays, forms, addresses, tracked = [], [], [], False
+    arrays, forms, addresses = [], [], []
     for name, array in (
         ("a", a),
         ("b", b),
@@ -66,24 +73,16 @@ def matmul(
             arrays.append(array)
             forms.append((name, form))
             addresses.append(address)
-            tracked = tracked or getattr(array, "requires_grad", False)
     sides = tuple(tile) if isinstance(tile, list) else tile
-    call, result = _prepare(
+    launch, result = _prepare(
         tuple(forms), alpha != 1, activation and str(activation), target, sides, num_stages, split_k, id
     )
-    if tracked:
-        from kgraph.api.autograd import differentiable_matmul, wants_gradients
-
-        if wants_gradients():
-            forced = {"tile": tile, "num_stages": num_stages, "split_k": split_k, "id": id}
-            tensors = {name: array for (name, _), array in zip(forms, arrays, strict=True)}
-            return differentiable_matmul(tensors, alpha, beta, activation, target, forced)
     if out is None:
         library = library_of(a)
         arrays.append(out := library.empty(a, result.shape, result.dtype))
         addresses.append(library.address(out))
     scalars = ([float(alpha)] if alpha != 1 else []) + ([float(beta)] if beta else [])
-    call(arrays + scalars, (*addresses, *scalars))
+    launch(arrays + scalars, (*addresses, *scalars))
     return out
 
 

@@ -10,12 +10,12 @@ from kgraph.cli.logs import LABEL_WIDTH, Report, Rows
 from kgraph.errors import KGraphError, LimitError
 from kgraph.planning.gemm import Gemm
 from kgraph.planning.gemm.choice import Choice, Wishes, choose
+from kgraph.planning.gemm.nearest import nearest_to
 from kgraph.planning.gemm.planner import workload
 from kgraph.planning.gemm.shapes import Tile, obstacle_to
 from kgraph.planning.selection import Hardware, Library, Solution
 from kgraph.planning.selection.query import Query
 from kgraph.planning.selection.tensile.coverage import coverage
-from kgraph.planning.selection.tensile.nearest import nearest_to
 from kgraph.targets import get_target
 
 _SHOWN = ("m", "n", "k", "batch", "trans_a", "trans_b", "a_type", "b_type", "out_type")

@@ -45,6 +45,16 @@ template <int N, class R> DEVICE void store_to_tensor(void* to, const R* from) {
                  :: "l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]) : "memory");
 }""",
     "address_of": "DEVICE u32 address_of(const void* shared) { return (u32)__cvta_generic_to_shared(shared); }",
+    "load_if": """
+// Left to itself, the compiler branches around each load, and works every address out afresh.
+template <class T> DEVICE T load_if(bool valid, const T* from) {
+  unsigned short bits = 0;
+  if (sizeof(T) == 2)
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.b16 %0, [%1]; }"
+                 : "+h"(bits) : "l"(from), "r"((int)valid) : "memory");
+  else if (valid) bits = from->bits;
+  return T{(decltype(T::bits))bits};
+}""",
     "store_matrices": """
 DEVICE void store_matrices(void* row, const u32* pairs) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
@@ -115,9 +125,9 @@ DEVICE void keep_order() {
   asm volatile("{ .reg .pred p; .reg .u32 now; AGAIN: mov.u32 now, %clock; setp.eq.u32 p, now, 0; @p bra.uni AGAIN; }");
 }""",
     "follow_earlier_kernel": """
-// A kernel may be started early. No load may be lifted above this wait, not even one of a read-only tensor.
+// A kernel may start before the last one's writes land. No load, even a read-only one, may pass this wait.
 DEVICE void follow_earlier_kernel() {
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
   keep_order();
 }""",
     "prefetch_map": """

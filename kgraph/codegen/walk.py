@@ -331,7 +331,7 @@ class Walk:
             valid, fill = self.printer(address.valid), self.text(payload.fill)
             # A conversion under the mask would wait for each load in turn.
             raw = dtype.is_narrow_float and payload.fill.constant == 0
-            value = f"widen({valid} ? {cell} : {dtype}{{}})" if raw else f"{valid} ? {value} : {fill}"
+            value = f"widen(load_if({valid}, &{cell}))" if raw else f"{valid} ? {value} : {fill}"
         name = self.name(op, payload.registers)
         self.source.line(f"{name}.set(e, {value});" if self.is_packed(held) else f"{register} = {value};")
 

@@ -59,7 +59,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def evaluate(expr: Expr, values: Mapping[Any, Any]) -> Any:
+def evaluate(expr: Expr, values: Mapping[Any, Any], functions: Mapping[str, Any] = FUNCTIONS) -> Any:
     """`values` maps each leaf's identity (see `Expr.substitute`) to its value. Floats are computed in fp32."""
     done: dict[Expr, Any] = {}
 
@@ -69,13 +69,13 @@ def evaluate(expr: Expr, values: Mapping[Any, Any]) -> Any:
         if not node.args:
             return values[node.data]
         if node not in done:
-            done[node] = _compute(node, [visit(arg) for arg in node.args])
+            done[node] = _compute(node, [visit(arg) for arg in node.args], functions)
         return done[node]
 
     return visit(expr)
 
 
-def _compute(node: Expr, args: list[Any]) -> Any:
+def _compute(node: Expr, args: list[Any], functions: Mapping[str, Any]) -> Any:
     if node.op == "sum":
         factors, total = node.data
         for arg, factor in zip(args, factors, strict=True):
@@ -84,4 +84,4 @@ def _compute(node: Expr, args: list[Any]) -> Any:
     if node.op == "cast":
         rounded = node.data.round(args[0])
         return rounded.astype(np.int64) if node.kind == "int" else rounded
-    return FUNCTIONS[node.op](*args)
+    return functions[node.op](*args)

@@ -103,5 +103,10 @@ class Parameter:
         return Storage.of(shape, strides, self.dtype)
 
     @property
+    def order(self) -> tuple[int, ...]:
+        """The axes of a tensor that is allocated for it, the outermost first. One that is to be contiguous is last."""
+        return tuple(sorted(range(len(self.shape)), key=lambda axis: axis == self.storage.contiguous_axis))
+
+    @property
     def is_written(self) -> bool:
         return self.access not in (Access.SCALAR, Access.IN)

@@ -5,21 +5,28 @@ A tile has pixels down it and channels across, and the threads multiply it eleme
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from kgraph import lang
-from kgraph.graph.sizes import Size
-from kgraph.kernels.conv import Windows, boxed, boxed_length, digits
+from kgraph.graph.sizes import Size, tile_count
+from kgraph.kernels.conv import Axis, Windows, boxed, boxed_length, digits
 from kgraph.kernels.products import Declarations, Tensors, TileProgram
 from kgraph.lang.program import Declaration
 
 
+@dataclass(frozen=True)
 class Depthwise(Windows):
-    """Pixels of y by channels, summed over taps."""
+    """Pixels of y by channels, summed over taps.
 
+    Each pixel of a tile heads a `strip` of results down the first axis, which share most of the rows that they load.
+    """
+
+    strip: int = 1
     name = "depthwise"
 
     @property
@@ -32,35 +39,52 @@ class Depthwise(Windows):
 
     def declared(self, name: str, kind: type[Declaration], packed: bool) -> Declarations:
         if packed and name == self.names[1]:
-            return {f"{name}_packed": kind((math.prod(self.taps), self.groups), self.dtype)}
+            return {f"{name}_packed": kind((*self.taps, self.groups), self.dtype)}
         return super().declared(name, kind, packed)
 
+    @property
+    def _strips(self) -> tuple[Size, ...]:
+        images, rows, *rest = self._pixels(self.roles[2])
+        return images, tile_count(rows, self.strip), *rest
+
     def sizes(self) -> tuple[tuple[Size, ...], Size, Size, Size]:
-        return (), boxed_length(self._pixels(self.roles[2]), self.box), self.groups, math.prod(self.taps)
+        return (), boxed_length(self._strips, self.box), self.groups, math.prod(self.taps[1:])
 
-    def _reached(self, pixels: Sequence[Any], taps: Sequence[Any]) -> tuple[list[Any], Any]:
-        """The place in the left operand that each tap brings to these pixels, and whether it brings any."""
-        return self._under(pixels, taps), True
+    def _source(self, axis: Axis, result: Any, tap: Any) -> tuple[Any, Any]:
+        """The index that a tap brings to a result, and whether it brings any."""
+        return axis.under(result, tap), True
 
-    def total(
-        self, t: Tensors, batch: Sequence[Any], i: lang.Span, j: lang.Span, steps: Iterable[lang.Span]
-    ) -> lang.Value:
-        (image, *pixels), total, w = boxed(i, self._pixels(self.roles[2]), self.box), lang.zeros(i, j), self.names[1]
-        for step in steps:
-            for tap in (step.start + offset for offset in range(step.size)):
-                place, reaches = self._reached(pixels, digits(tap, self.taps))
-                weight = t[f"{w}_packed"][tap, j] if w in self.packed else t[w][j, 0, *digits(tap, self.taps)]
-                source = self._load(t, self.roles[0], image, j, place, (tap < math.prod(self.taps)) & reaches)
-                total += source.astype("f32") * weight
-        return total
+    def _weights(self, t: Tensors, j: lang.Span, taps: Sequence[Any]) -> lang.Value:
+        w = self.names[1]
+        return t[f"{w}_packed"][*taps, j] if w in self.packed else t[w][j, 0, *taps]
 
-    def finish(self, t: Tensors, batch: Sequence[Any], i: lang.Span, j: lang.Span, total: lang.Value) -> None:
-        image, *pixels = boxed(i, self._pixels(self.roles[2]), self.box)
-        t[self.roles[2]][image, j, *pixels] = total + t["bias"][j] if self.bias else total
+    def total(self, t: Tensors, batch: Sequence[Any], i: lang.Span, j: lang.Span, steps: Iterable[lang.Span]) -> Any:
+        (image, strip, *pixels), (down, *across) = boxed(i, self._strips, self.box), self.axes
+        uses = defaultdict[int, list[tuple[int, int]]](list)  # of each row, counted from the first strip's
+        for result, tap in itertools.product(range(self.strip), range(down.taps)):
+            row, is_reached = self._source(down, result, tap)
+            uses[row] += [(result, tap)] * is_reached
+        advance = self._source(down, self.strip, 0)[0] - self._source(down, 0, 0)[0]
+        totals = [lang.zeros(i, j) for _ in range(self.strip)]
+        for number in (step.start + offset for step in steps for offset in range(step.size)):
+            taps, place, mask = digits(number, self.taps[1:])[: len(across)], list[Any](), number < self.sizes()[3]
+            for index, is_reached in map(self._source, across, pixels, taps):
+                place, mask = [*place, index], mask & is_reached
+            weights = [self._weights(t, j, (tap, *taps)).astype("f32") for tap in range(down.taps)]
+            for row in sorted(filter(uses.get, uses)):
+                source = self._load(t, self.roles[0], image, j, (strip * advance + row, *place), mask)
+                for result, tap in uses[row]:
+                    totals[result] += source * weights[tap]
+        return totals
+
+    def finish(self, t: Tensors, batch: Sequence[Any], i: lang.Span, j: lang.Span, total: Any) -> None:
+        (image, strip, *pixels), bias = boxed(i, self._strips, self.box), t["bias"][j] if self.bias else None
+        for offset, row in enumerate(total):
+            t[self.roles[2]][image, j, strip * self.strip + offset, *pixels] = row if bias is None else row + bias
 
 
 class DepthwiseData(Depthwise):
-    """Pixels of x by channels, summed over taps."""
+    """Pixels of x by channels, summed over taps. A strip is a whole number of strides."""
 
     name = "depthwise_data"
 
@@ -68,12 +92,9 @@ class DepthwiseData(Depthwise):
     def roles(self) -> tuple[str, str, str]:
         return self.names[2], self.names[1], self.names[0]
 
-    def _reached(self, pixels: Sequence[Any], taps: Sequence[Any]) -> tuple[list[Any], Any]:
-        outputs, reaches = [], True
-        for axis, pixel, tap in zip(self.axes, pixels, taps, strict=True):
-            strided = pixel - axis.under(0, tap)
-            outputs, reaches = [*outputs, strided // axis.stride], (strided % axis.stride == 0) & reaches
-        return outputs, reaches
+    def _source(self, axis: Axis, result: Any, tap: Any) -> tuple[Any, Any]:
+        strided = result - axis.under(0, tap)
+        return strided // axis.stride, strided % axis.stride == 0
 
 
 class DepthwiseWeights(Depthwise):
@@ -120,5 +141,5 @@ class TapsFirst(TileProgram):
 
     def body(self, t: Tensors) -> None:
         w = self.windows.names[1]
-        tap, j = lang.grid(math.prod(self.windows.taps)), lang.grid(self.windows.groups, tile=128)
-        t[f"{w}_packed"][tap, j] = t[w][j, 0, *digits(tap, self.windows.taps)]
+        taps, j = [lang.grid(count) for count in self.windows.taps], lang.grid(self.windows.groups, tile=128)
+        t[f"{w}_packed"][*taps, j] = t[w][j, 0, *taps]

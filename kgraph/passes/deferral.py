@@ -9,12 +9,14 @@ from kgraph.analysis.occupancy import REGISTERS_FOR_ADDRESSES, register_limit, w
 from kgraph.dtypes import DType
 from kgraph.errors import NotApplicable
 from kgraph.graph import dims, edges, ops
+from kgraph.graph.effects import chain
 from kgraph.graph.expr import FALSE, TRUE, ZERO, Expr, const, ref
 from kgraph.graph.indexing import Indexer
 from kgraph.graph.kernel import KernelGraph
 from kgraph.passes.base import tile_level_pass
 from kgraph.transforms import clone_for_loop, for_loop_coords
-from kgraph.transforms.editing import add_op, append, copy_tree, insert_after, insert_before, remove_op
+from kgraph.transforms.cloning import clone_ops, copy_dimension
+from kgraph.transforms.editing import add_op, append, insert_after, insert_before, remove_op
 from kgraph.transforms.loops import loop_range
 
 _SPARE_REGISTERS = 16  # for the part that is being worked out or stored
@@ -36,7 +38,8 @@ def defer_stores(graph: KernelGraph) -> None:
 
 class _Deferral:
     def __init__(self, flow: Dataflow, store: int) -> None:
-        graph = self.graph = flow.graph
+        graph = flow.graph
+        self.flow, self.graph = flow, graph
         self.parts, self.tiles = flow.around(store)[:2]
         earlier = [op for op in flow.siblings[self.parts] if flow.rank[op] < flow.rank[self.parts]]
         loops = [op for op in earlier if self._is_loop(op) and self._sums(op)]
@@ -47,13 +50,15 @@ class _Deferral:
         waits = [op for op in body if isinstance(graph.control[op], ops.Wait)]
         self.storing = body[body.index(waits[-1]) :]  # from the wait for a free buffer on
         self.piece = graph.mapper.need(body[body.index(store) - 1], dims.MacroTile)
+        self.buffer = graph.mapper.need(store, dims.LDS)
         self.origin = ZERO, ref(self.part) * graph.shape(self.piece)[1]
-        own = flow.combined(self.storing)
-        if (own.reads - own.writes - {self.piece}) & flow.combined([self.tiles]).writes:
-            raise NotApplicable("the store's address depends on more than the tile's number")
-        self.held = self._holder()
-        self.pending = graph.coordinates.add(dims.VGPR(DType.I32, size=self._tile_count(), name="held_tile"))
-        self.is_holding = graph.coordinates.add(dims.VGPR(DType.I32, size=2, name="is_holding"))
+        self.held, self.is_holding = self._holder(), graph.coordinates.add(dims.VGPR(DType.I32, size=2, name="holding"))
+        indices = chain(graph, graph.mapper.need(store, dims.User))[1] - {self.part}
+        self.place = {index: self._variable_for(index) for index in sorted(indices)}
+
+    def _variable_for(self, index: int) -> int:
+        payload = self.graph.coordinates[index]
+        return self.graph.coordinates.add(dims.VGPR(DType.I32, size=payload.size, name=f"held_{payload.name}"))
 
     def _is_loop(self, op: int, unrolled: bool = False) -> bool:
         payload = self.graph.control[op]
@@ -65,9 +70,6 @@ class _Deferral:
         if any(control[op].accumulate is FALSE for op in products):
             return set()  # such a loop has arithmetic of its own to hide
         return {self.graph.mapper.need(op, "dest") for op in products}
-
-    def _tile_count(self) -> Expr:
-        return self.graph.coordinates[for_loop_coords(self.graph, self.tiles)[0]].size
 
     def _holder(self) -> int:
         """A tile for the whole result, laid out like the one that its parts are cut from."""
@@ -99,8 +101,8 @@ class _Deferral:
         for op in self.storing:
             remove_op(graph, op)
         append(graph, self.parts, [add_op(graph, ops.Insert(self.origin), source=self.piece, dest=self.held)])
-        tile = ref(for_loop_coords(graph, self.tiles)[0])
-        insert_after(graph, self.parts, [self._set(self.pending, tile), self._set(self.is_holding, const(1))])
+        remember = [self._set(variable, ref(index)) for index, variable in self.place.items()]
+        insert_after(graph, self.parts, [*remember, self._set(self.is_holding, const(1))])
         insert_before(graph, self.tiles, [self._set(self.held, const(0.0)), self._set(self.is_holding, ZERO)])
 
     def _set(self, variable: int, value: Expr) -> int:
@@ -108,8 +110,8 @@ class _Deferral:
 
     def _store_parts(self, is_any_due: Expr, is_due: Expr) -> int:
         graph, parts = self.graph, clone_for_loop(self.graph, self.parts)
-        cut = add_op(graph, ops.Slice(self.origin), source=self.held, dest=self.piece)
-        body = [cut, *(copy_tree(graph, op) for op in self.storing)]
+        piece, place = copy_dimension(graph, self.piece), {index: ref(held) for index, held in self.place.items()}
+        body = [add_op(graph, ops.Slice(self.origin), source=self.held, dest=piece)]
+        body += clone_ops(self.flow, self.storing, place, {self.piece: piece, self.buffer: self.buffer})
         append(graph, parts, body if is_due is TRUE else [add_op(graph, ops.ConditionalOp(is_due), body)])
-        tile = add_op(graph, ops.SetCoordinate(ref(self.pending)), [parts], dest=for_loop_coords(graph, self.tiles)[0])
-        return add_op(graph, ops.ConditionalOp((ref(self.is_holding) > 0) & is_any_due), [tile])
+        return add_op(graph, ops.ConditionalOp((ref(self.is_holding) > 0) & is_any_due), [parts])

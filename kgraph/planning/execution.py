@@ -39,12 +39,12 @@ class Execution:
         self.values = _bind(interface, {n: f.shape for n, f in forms.items() if n not in interface.broadcast}, sizes)
 
         def dense(parameter: Parameter) -> Form:
-            return Form.dense(self._device, parameter.dtype, shape_of(parameter, self.values), _order(parameter))
+            return Form.dense(self._device, parameter.dtype, shape_of(parameter, self.values), parameter.order)
 
         for name in forms.keys() & interface.broadcast:
             forms[name] = forms[name].broadcast_to(dense(signature.parameter(name)).shape, name)
         self._missing = {p.name: dense(p) for p in signature.parameters if p.is_tensor and p.name not in forms}
-        self._orders = {name: _order(signature.parameter(name)) for name in self._missing}
+        self._orders = {name: signature.parameter(name).order for name in self._missing}
         self._buffers = {buffer.name: dense(buffer) for buffer in interface.buffers}
         self._offsets, self._bytes = lay_out({name: form.bytes for name, form in self._buffers.items()})
         forms = forms | self._missing | self._buffers
@@ -109,11 +109,6 @@ class Execution:
             if self._device == CPU:
                 memory = library_of(workspace).on_host(workspace).reshape(-1).view(np.uint8)
                 given[name] = memory[self._offsets[name] :][: buffer.bytes].view(buffer.dtype.numpy)
-
-
-def _order(parameter: Parameter) -> tuple[int, ...]:
-    """A tensor that is allocated for the caller has its axes in order, but for the one that is to be contiguous."""
-    return tuple(sorted(range(len(parameter.shape)), key=lambda axis: axis == parameter.storage.contiguous_axis))
 
 
 def _bind(interface: Interface, shapes: dict[str, tuple[int, ...]], sizes: Sizes) -> dict[str, Any]:

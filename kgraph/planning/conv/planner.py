@@ -18,7 +18,7 @@ from kgraph.planning.gemm.launches import plan_product
 from kgraph.planning.plan import Plan
 from kgraph.targets.records import Target
 
-_PACKED_PIXELS, _PACKED_CHANNELS = 64, 32
+_PACKED_PIXELS, _FOLDED_PIXELS, _PACKED_CHANNELS = 64, 128, 32
 
 
 def _kernel_sizes(problem: Conv) -> dict[str, Size]:
@@ -42,10 +42,11 @@ def plan_conv(problem: Conv, target: Target, wishes: Wishes, storage: Mapping[st
     def pack(name: str) -> TileProgram:
         if isinstance(plain, Depthwise) and name == plain.names[1]:
             return TapsFirst(plain)
-        lengths = (shapes[name][0], *shapes[name][2:])
+        lengths, pixels = (shapes[name][0], *shapes[name][2:]), _PACKED_PIXELS
         if plain.is_folded(name):
+            pixels = _FOLDED_PIXELS if name == plain.names[0] else pixels
             lengths = (*lengths[:-1], shapes[plain.names[2]][-1] if name == plain.names[0] else 1)
-        return ChannelsLast(plain, name, choose_box(_PACKED_PIXELS, lengths, (1,) * problem.rank), _PACKED_CHANNELS)
+        return ChannelsLast(plain, name, choose_box(pixels, lengths, (1,) * problem.rank), _PACKED_CHANNELS)
 
     view = problem.gemm
     choice.reasons.insert(

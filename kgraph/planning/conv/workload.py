@@ -33,7 +33,7 @@ NAMES[Direction.BACKWARD_WEIGHTS] = ("x", "dw", "dy")
 _FEWEST_ROUNDED = 24  # fewer channels than that are not rounded up to a line
 _TYPICAL_BATCH, _LONGEST_BOX, _LONGEST_STEP = 64, 256, 8
 _FOLDED = {Direction.FORWARD: {"a", "b"}, Direction.BACKWARD_WEIGHTS: {"b"}}  # the operands that are x and w
-_DEPTHWISE_TILE, _UNROLLED_TAPS, _SUMMED_TAPS = 4096, 7, 4  # elements; and taps in a trip, or in a workgroup
+_DEPTHWISE_TILE, _SUMMED_TAPS, _LONGEST_STRIP, _MOST_UNROLLED_TAPS = 1024, 4, 8, 64
 _DEPTHWISE_WORKGROUPS = 8  # on each multiprocessor, to hide the loads
 
 
@@ -92,7 +92,8 @@ def windows_of(problem: Conv, config: Config | None = None) -> Windows:
     """With no box yet. With no `config`, they are those of a kernel that packs what it can, with the usual depth."""
     p, names = problem.plain(), NAMES[problem.direction]
     c, k, line = p.c // p.groups, p.k // p.groups, LINE_BYTES // p.dtype.bytes
-    is_depthwise, tapped = p.groups > 1 == c == k, k if p.direction is Direction.BACKWARD_DATA else c
+    is_depthwise = p.groups > 1 == c == k and p.filter[0] <= _MOST_UNROLLED_TAPS and p.stride[0] <= _LONGEST_STRIP
+    tapped = k if p.direction is Direction.BACKWARD_DATA else c
     can_fold = p.groups == 1 and c < _FEWEST_ROUNDED and p.direction in _FOLDED
     folded = can_fold and (config is None or _FOLDED[p.direction] <= set(config.packed))
     is_short = config and config.tile[2] == line // 2 and p.direction is not Direction.BACKWARD_WEIGHTS
@@ -102,6 +103,9 @@ def windows_of(problem: Conv, config: Config | None = None) -> Windows:
     roles = (names[2], names[1], names[0]) if problem.transposed else names
     bias = p.bias and problem.direction == "forward"
     windows = _WINDOWS[p.direction][is_depthwise](p.dtype, roles, axes, (), granule, bias=bias, folded=folded)
+    if isinstance(windows, Depthwise) and p.direction is not Direction.BACKWARD_WEIGHTS:
+        rows, unit = (p.size[0], p.stride[0]) if p.direction is Direction.BACKWARD_DATA else (p.out_size[0], 1)
+        windows = replace(windows, strip=tile_count(rows, tile_count(rows, _LONGEST_STRIP) * unit) * unit)
     is_built_in = p.groups > 1 or granule == 1 or folded
     return replace(windows, c=c, k=k, groups=GROUPS if p.groups > 1 else 1) if is_built_in else windows
 
@@ -161,6 +165,7 @@ def workload(problem: Conv, target: Target, storage: Mapping[str, Storage] | Non
         can_pack=boxable,
         packs_apart=True,
         can_stream=phases == 1,
+        can_turn=False,  # a part of a box's pixels need not be a box
         is_symbolic=is_symbolic(problem.n),
         deterministic=problem.deterministic,
         has_half_lines=pixel_axis == "m" and tapped(summed, half) < tapped(summed),
@@ -169,24 +174,25 @@ def workload(problem: Conv, target: Target, storage: Mapping[str, Storage] | Non
         steps=steps,
         half_lines=tile_count(tapped(summed, half), half * phases),
     )
-    return _depthwise(work, p, target) if isinstance(windows, Depthwise) else work
+    return _depthwise(work, p, windows.strip, target) if isinstance(windows, Depthwise) else work
 
 
-def _depthwise(work: _BoxedWorkload, p: Conv, target: Target) -> _BoxedWorkload:
+def _depthwise(work: _BoxedWorkload, p: Conv, strip: int, target: Target) -> _BoxedWorkload:
     """The channels run across its tiles. The widest that leaves little over comes first."""
-    lengths = (p.n, *(p.size if p.direction is Direction.BACKWARD_DATA else p.out_size))
-    pixels, taps, row = math.prod(lengths), math.prod(p.filter), p.filter[-1]
+    rows, *rest = p.size if p.direction is Direction.BACKWARD_DATA else p.out_size
+    pixels, taps = math.prod(lengths := (p.n, tile_count(rows, strip), *rest)), math.prod(p.filter)
     widths = sorted((64, 32, 16), key=lambda width: -p.groups % width > p.groups // 8)
     if work.pixel_axis == "m":
-        m, k, packed = pixels, taps, "b" if work.a.along == "k" else ""
-        tiles = [(_DEPTHWISE_TILE // width, width, row if row <= _UNROLLED_TAPS else _SUMMED_TAPS) for width in widths]
-        configs = [Config(tile, 1, packed=packed) for tile in tiles]
+        m, k, packed = pixels, taps // p.filter[0], "b" if work.a.along == "k" else ""
+        configs = [Config((_DEPTHWISE_TILE // width, width, 1), 1, packed=packed) for width in widths]
     else:
         m, k, configs = taps, pixels, []
         for width in widths:
-            tile = min(row, _SUMMED_TAPS), width, _DEPTHWISE_TILE // 2 // width
+            tile = min(p.filter[-1], _SUMMED_TAPS), width, 2 * _DEPTHWISE_TILE // width
             down, across, trips = map(tile_count, (m, p.groups, k), tile)
             splits = min(target.multiprocessors * _DEPTHWISE_WORKGROUPS // (down * across), trips // 4, MAX_SPLITS)
             configs.append(Config(tile, 1, max(1, splits)))
-    sizes = {"batch": 1, "m": m, "n": p.groups, "k": k, "lengths": lengths, "steps": (1,) * p.rank}
-    return replace(work, **sizes, can_pack=True, can_stream=False, elementwise=tuple(configs))
+    sizes: dict[str, Any] = {"batch": 1, "m": m, "n": p.groups, "k": k, "lengths": lengths, "steps": (1,) * p.rank}
+    return replace(
+        work, **sizes, can_pack=True, can_split=work.pixel_axis == "k", can_stream=False, elementwise=tuple(configs)
+    )

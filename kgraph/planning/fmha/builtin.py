@@ -14,7 +14,7 @@ from kgraph.kernels.attention.forward import FORWARD
 from kgraph.kernels.attention.variant import Program, Tiling, Variant
 from kgraph.passes import Pipeline
 from kgraph.planning.fmha.designs import LONG, Design, designs
-from kgraph.planning.fmha.fields import DATA_TYPES, ApiFamily, QScaleType
+from kgraph.planning.fmha.fields import DATA_TYPES, ApiFamily, MaskType, QScaleType
 from kgraph.planning.fmha.kernels import Algorithm, Kernel, KernelKey, Signature, TileShape, fields_read
 from kgraph.planning.fmha.problem import Problem
 from kgraph.planning.fmha.programs import program_of, variant_of
@@ -33,8 +33,12 @@ def _cost(problem: Problem, target: Target, design: Design) -> float:
     batch, length = (LONG if is_symbolic(size) else int(size) for size in (problem.batch, problem.eff_q))
     group = max(1, problem.nhead_q // problem.nhead_k) if design.tiling.shares_heads else 1
     sequences = batch * problem.nhead_q // group * max(1, problem.num_splits)
-    tiles = sequences * tile_count(length * group, design.tiling.queries)
-    return (max(1, tile_count(tiles, target.multiprocessors)) + tiles * 1e-6) * design.tiling.queries / design.speed
+    tiles, together = tile_count(length * group, design.tiling.queries), 1 + design.tiling.mirrored
+    workgroups = sequences * tile_count(tiles, together)
+    rounds: float = max(1, tile_count(workgroups, target.multiprocessors))
+    if problem.mask_type is not MaskType.NO_MASK and not design.tiling.mirrored and tiles > 1:
+        rounds = max(2 * tiles / (tiles + 1), workgroups / target.multiprocessors + 0.5)  # the tiles are unequal
+    return (rounds + workgroups * 1e-6) * together * design.tiling.queries / design.speed
 
 
 def _signature(problem: Problem, tiling: Tiling) -> Signature:

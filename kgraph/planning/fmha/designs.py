@@ -19,10 +19,11 @@ from kgraph.planning.fmha.programs import program_of, variant_of
 from kgraph.targets.records import Target
 
 LONG = 4096  # stands for a symbolic size
+_HEADS_TOGETHER = 4
 _DEPTHS = (64, 128, 256)
 _FOR_INDICES = 1024  # bytes of shared memory, through which the indices of a gather change layouts
 # Two groups of threads fall into step without taking turns.
-_BASE = default_pipeline().without("group_tiles", "stage_loads", "defer_stores", "take_turns")
+_BASE = default_pipeline().without("stage_loads", "defer_stores", "take_turns")
 _ROLES = _BASE.with_options("specialize_warps", producer_registers=24)
 
 # How each kind of kernel is lowered. A persistent grid hands out tiles in a fixed order, so it needs equal ones.
@@ -42,9 +43,12 @@ class Design(NamedTuple):
     speed: float = 1.0  # for each element of a tile of scores, relative to the best
     stages: int | None = None
     threads: int | None = None
+    longest_first: bool = False  # among the tiles of a few heads, whose keys or queries then share the cache
 
     def pipeline(self, target: Target) -> Pipeline:
         chosen = _SCHEDULES[self.schedule].with_options("specialize", target=target.name)
+        ordered = chosen.with_options("group_tiles", rows=_HEADS_TOGETHER, only_if_shared=False)
+        chosen = ordered if self.longest_first else chosen.without("group_tiles")
         chosen = chosen.with_options("distribute_workgroups", threads=self.threads) if self.threads else chosen
         return chosen.with_options("pipeline_copies", stages=self.stages) if self.stages else chosen
 
@@ -72,19 +76,25 @@ def designs(problem: Problem, target: Target) -> Iterator[Design]:
 
 def _on_buffers(problem: Problem, depth: int, value_depth: int, lean: bool) -> Iterator[Design]:
     variant, widest = variant_of(problem), max(depth, value_depth)
+    is_causal = variant.right is not None and variant.left is None
     if program_of(problem.requested_family) is DQ_DK_DV:
         if lean and not variant.variable_q and widest <= 128:
-            yield Design(Tiling(64, 128, widest, widest), "backward")
+            yield Design(Tiling(64, 128, widest, widest), "backward", longest_first=is_causal)
         queries = 64 if widest == 64 else 32 if lean or widest == 128 else 16
-        yield Design(Tiling(queries, 64, widest, widest), "backward", 0.5)
+        yield Design(Tiling(queries, 64, widest, widest), "backward", 0.5, longest_first=is_causal and widest <= 128)
         return
     keys = (128 if widest <= 128 else 64) // (1 if lean else 2)
-    even = variant.left is None and variant.right is None and not variant.variable_q and widest <= 128
-    if lean and even and widest == 128 and not is_symbolic(problem.eff_k) and problem.eff_k >= LONG:
-        keys = 160  # the widest that shared memory allows
-    yield Design(Tiling(128, keys, depth, value_depth), "persistent" if even and lean else "roles")
-    # With shallow heads the softmax is the bottleneck, and several small workgroups overlap it best.
-    keys, speed = (128, 1.05) if lean and widest == 64 else (min(keys, 64), 0.55)
+    tiling, can_persist = Tiling(128, keys, depth, value_depth), lean and not variant.variable_q and widest <= 128
+    if can_persist and variant.left is None:
+        even = replace(tiling, mirrored=is_causal)
+        if widest == 128 and not is_causal and not is_symbolic(problem.eff_k) and problem.eff_k >= LONG:
+            even = replace(even, keys=160)  # the widest that shared memory allows
+        yield Design(even, "persistent", 1.06)
+        if widest == 64:  # the softmax is the bottleneck, and a third group of threads hides it better
+            yield Design(replace(even, queries=192), "persistent", 1.12)
+    if is_causal or not can_persist or variant.left is not None:
+        yield Design(tiling, "roles", longest_first=is_causal)
+    keys, speed = (128, 0.95) if lean and widest == 64 else (min(keys, 64), 0.55)
     for shared in _ways_to_share_heads(problem):
         yield Design(Tiling(64, keys, depth, value_depth, shared), "streaming", speed)
 

@@ -163,3 +163,6 @@ class Problem(Features):
             ("qscale_type", self.qscale_type != "no_scale" and "8" not in self.data_type, "scales are for 8-bit types"),
         ]
         yield from ((field, complaint) for field, broken, complaint in rules if broken)
+
+
+Attention = Problem  # its name beside Gemm and Conv

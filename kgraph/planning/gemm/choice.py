@@ -13,10 +13,10 @@ import numpy as np
 from kgraph.errors import ArgumentError
 from kgraph.passes import Pipeline
 from kgraph.planning.gemm.config import Config, check_forced, checked_instruction
+from kgraph.planning.gemm.nearest import nearest_to, states_a_tile
 from kgraph.planning.gemm.space import Forced, Space, columns_of, ranked, space_of
 from kgraph.planning.gemm.workload import Workload
 from kgraph.planning.selection import Hardware, Solution
-from kgraph.planning.selection.tensile.nearest import nearest_to, states_a_tile
 from kgraph.targets.records import Target
 
 AUTOMATIC_SPLITS = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128]

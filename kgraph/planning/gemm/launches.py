@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from kgraph.dtypes import DType
+from kgraph.errors import ArgumentError
 from kgraph.graph import ops
 from kgraph.graph.parameters import Access, Parameter, Storage
 from kgraph.graph.sizes import Size, is_symbolic
@@ -40,6 +41,8 @@ def plan_product(
 ) -> Plan:
     """`preparation` fills buffers for the product. The stages are built and lowered when they are first needed."""
     config, reduction = choice.config, choice.config.reduction
+    if config.split_k > 1 and not work.can_split:
+        raise ArgumentError(f"{work.family} sums only a few taps, so its split_k is 1")
     programs = [*preparation, product := Product(operands, config.tile, config.swapped, reduction)]
     sizes = dict(sizes)
     if reduction is Reduction.STREAM:

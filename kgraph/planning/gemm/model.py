@@ -45,6 +45,7 @@ class Constants:
     activation_element: float = 0.0568  # ns
     atomic_element: float = 0.225  # ns
     paired_overlap: float = 0.403  # the share of an epilogue that a second workgroup does not hide
+    deferred_share: float = 0.4  # and of a store that the next tile's products do not
     pack_share: float = 0.717  # of DRAM's rate
     partials_share: float = 0.24  # of L2's rate
     straddled_line: float = 1.31  # the extra cost of a row of a box that lies in two cache lines
@@ -101,7 +102,11 @@ def estimate(work: Workload, target: Target, columns: Columns, constants: Consta
         _slowest(c.sharpness, _computing(work, target, x, c, together), fetching, waiting, boxes) + c.step * _NANOSECOND
     )
     step += by_threads * c.unaligned_element * _NANOSECOND + (by_threads > 0) * c.latency * _MICROSECOND / 2
-    epilogue = c.tile * _MICROSECOND + area * _storing(work, target, x, c) * _NANOSECOND
+    storing, finishing = _storing(work, target, x, c)
+    storing = storing * np.where(
+        _defers(work, x) & bool(target.copy_engine), 1 - (1 - min(c.deferred_share, 1)) * (rounds - 1) / rounds, 1
+    )
+    epilogue = c.tile * _MICROSECOND + area * (storing + finishing) * _NANOSECOND
     exposed = np.where(together > 1, 2 * (1 + (rounds - 1) * min(c.paired_overlap, 1)), rounds) - x["streamed"]
     outputs = work.outputs(x)
     partials = 4 * np.where(
@@ -150,7 +155,7 @@ def stages_beside_reads(work: Workload, target: Target, x: Columns) -> Any:
 
 def turns_results(work: Workload, target: Target) -> bool:
     """Whether a result can be transposed, at no cost, on its way to the copy engine."""
-    return target.stores_matrices and work.out_dtype.bits == 16 and work.out.is_direct
+    return work.can_turn and target.stores_matrices and work.out_dtype.bits == 16 and work.out.is_direct
 
 
 def is_read_singly(work: Workload, target: Target, operand: Operand) -> bool:
@@ -200,8 +205,15 @@ def _copying(work: Workload, x: Columns, c: Constants) -> tuple[Any, Any]:
     return elements * work.dtype.bytes, boxes
 
 
+def _defers(work: Workload, x: Columns) -> Any:
+    """Whether `defer_stores` applies: the result leaves in parts, and has registers to wait in."""
+    is_alone = (x["resident"] == 1) & (x["split_k"] == 1) & (x["streamed"] == 0)
+    fits = x["sums"] <= np.where(x["threads"] > 256, 80, 128)
+    return is_alone & fits & (x["columns"] > 64) & (work.out_dtype.bits == 16 and work.out.is_direct)
+
+
 def _storing(work: Workload, target: Target, x: Columns, c: Constants) -> Any:
-    """Nanoseconds for each element of a tile."""
+    """Nanoseconds for each element of a tile: to store it, and for the rest of the epilogue."""
     is_split = x["split_k"] > 1
     along_rows = np.where(
         is_split, x["swapped"] == 0, (x["swapped"] == (work.out.along == "m")) | turns_results(work, target)
@@ -213,4 +225,4 @@ def _storing(work: Workload, target: Target, x: Columns, c: Constants) -> Any:
     is_staged = bool(target.copy_engine) & aligned & (x["stages"] <= stages_beside_reads(work, target, x))
     reading = np.where(is_staged, c.staged_read_element, c.read_element)
     extras = work.read_tiles * reading + work.has_activation * c.activation_element
-    return np.where(along_rows, plain, c.crossed_element) + np.where(is_split, x["atomic"] * c.atomic_element, extras)
+    return np.where(along_rows, plain, c.crossed_element), np.where(is_split, x["atomic"] * c.atomic_element, extras)

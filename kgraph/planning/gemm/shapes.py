@@ -23,6 +23,7 @@ Tile = tuple[int, int, int]
 _ROWS, _COLUMNS = (64, 128, 192, 256), (8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256)
 _FRAGMENT_SIDES, _THREAD_TILE_SIDES = (16, 32, 64, 128, 256), (32, 64, 128)
 _MOST_STAGES, _MOST_COPIED_BY_THREADS, _MOST_THROUGH_REGISTERS, _THREAD_TILE_STAGES = 8, 4, 2, 2
+_ENOUGH_STAGES, _MOST_SUMS_OF_TWO_GROUPS = 4, 192
 GROUP = 128  # the threads of a producer role, and of each of two paired workgroups
 _MOST_HELD = 64  # registers, for the tiles that are on their way to shared memory
 
@@ -101,9 +102,10 @@ class Sizer:
         for rows, columns, depth, resident in itertools.product(_ROWS, _COLUMNS, depths, (1, 2)):
             for shape in self.with_stages(rows, columns, depth, resident):
                 at_launch = self.target.registers // (resident * (shape.threads + GROUP))
-                roomy = shape.sums <= (96 if shape.threads > 2 * GROUP else MOST_SUMS) and shape.occupancy >= resident
+                most_sums = {3 * GROUP: 96, 2 * GROUP: _MOST_SUMS_OF_TWO_GROUPS}.get(shape.threads, MOST_SUMS)
+                roomy = shape.sums <= most_sums and shape.occupancy >= resident
                 roomy &= columns // 2 + 32 <= at_launch  # one instruction's accumulator
-                if roomy and shape.stages >= (4 if depth > line and resident == 1 else 3):
+                if roomy and shape.stages >= (4 if depth > 2 * line and resident == 1 else 3):
                     yield shape
 
     def _on_fragments(self, line: int) -> Iterator[Shape]:
@@ -122,8 +124,10 @@ class Sizer:
         stage_bytes, sums = (rows + columns) * depth * self.dtype.bytes, -(-rows * columns // threads)
         registers = sums + REGISTERS_FOR_ADDRESSES
         if target.copy_engine:
-            room = budget - self.staging_bytes(rows, columns, depth, resident, stages=1)
-            most = max(1, min(room // stage_bytes, _MOST_STAGES if on_units else _THREAD_TILE_STAGES))
+            stagings = (self.staging_bytes(rows, columns, depth, resident, n) for n in (1, _ENOUGH_STAGES))
+            roomy, tight = ((budget - staging) // stage_bytes for staging in stagings)
+            most = max(roomy, min(tight, _ENOUGH_STAGES))  # up to there, a stage is worth the result's second buffer
+            most = max(1, min(most, _MOST_STAGES if on_units else _THREAD_TILE_STAGES))
             depths, launched = [most, *[most // 2] * (resident == 1 and most > 1)], threads + GROUP
             registers = min(registers, target.registers // (resident * launched))  # the producer gives its own up
         else:
@@ -151,7 +155,8 @@ class Sizer:
         if span is None or rows * columns < SMALLEST_STAGED:
             return 0
         part = part_width(columns, self.stored_bytes, span)
+        size, room = rows * part * self.stored_bytes, shared_budget(self.target, resident)
+        room -= stages * (rows + columns) * depth * self.dtype.bytes
         if self.target.copy_engine:
-            return rows * part * self.stored_bytes * (2 if part < columns and resident == 1 else 1)
-        room = shared_budget(self.target, resident) - stages * (rows + columns) * depth * self.dtype.bytes
-        return size if (size := rows * part * self.stored_bytes) <= room else 0
+            return size * (2 if part < columns and resident == 1 and 2 * size <= room else 1)
+        return size if size <= room else 0

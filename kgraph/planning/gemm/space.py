@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from kgraph.errors import LimitError
+from kgraph.passes.workgroups import MOST_SUMS
 from kgraph.planning.gemm.config import MAX_SPLITS, Config
-from kgraph.planning.gemm.model import estimate, is_read_singly, stages_beside_reads
+from kgraph.planning.gemm.model import estimate, is_read_singly, stages_beside_reads, turns_results
 from kgraph.planning.gemm.shapes import Columns, Tile, shapes
 from kgraph.planning.gemm.workload import Workload
 from kgraph.targets.records import Target
@@ -129,7 +130,7 @@ def _oriented(work: Workload, target: Target, forced: Forced, stored_bytes: int)
         useful = ((rows < height + 64) | (rows == rows.min())) & (
             (columns < 2 * width) | (columns <= max(16, columns.min()))
         )
-        useful &= (columns >= min(width / 4, 32)) & (swapped == usual or width <= 256)
+        useful &= (columns >= min(width / 4, 32)) & (swapped == usual or width <= 256 or turns_results(work, target))
         useful &= (columns % 16 == 0) | (
             across.along == "k" and across.is_direct
         )  # a line of 16 bytes cannot be swizzled
@@ -140,6 +141,8 @@ def _oriented(work: Workload, target: Target, forced: Forced, stored_bytes: int)
         if not work.out.is_direct and target.copy_engine:  # and so do the addresses of unaligned rows
             most_sums = np.where(table["resident"] > 1, 64, np.where(rows > 128, 96, np.inf))
             useful &= (table["threads"] <= 256) & (table["sums"] <= most_sums)
+        if work.read_tiles or not (work.out.is_direct and (swapped == usual or turns_results(work, target))):
+            useful &= table["sums"] <= MOST_SUMS
         if forced.stages:
             useful &= (table["stages"] >= forced.stages) | (table["on_matrix_units"] == 0)
         sides = {"tile_m": columns if swapped else rows, "tile_n": rows if swapped else columns}
@@ -200,6 +203,7 @@ def _reductions(work: Workload, target: Target, forced: Forced, whole: Columns, 
         not work.b.is_direct
     )
     uneven = (tiles % workers > 0) & (tiles > workers // 4) & (tiles < 8 * workers) & (steps >= 8)
+    uneven &= whole["sums"] <= MOST_SUMS
     yield _rows(
         _set(whole, streamed=True), uneven & (through_registers == 0) & (whole["on_matrix_units"] * work.can_stream > 0)
     )

@@ -12,8 +12,8 @@ import numpy as np
 from kgraph.dtypes import DType, as_dtype
 from kgraph.graph.parameters import dense_strides
 from kgraph.planning.conv import Conv
-from kgraph.planning.conv.planner import NAMES
 from kgraph.planning.conv.reference import sampled_places, terms
+from kgraph.planning.conv.workload import NAMES
 from kgraph.planning.gemm import Gemm
 from kgraph.planning.tuning.operands import Operand, side_by_side
 

@@ -1,0 +1,91 @@
+"""Attention as an operator, with its gradients; and appending to a cache."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from kgraph.api.attention_call import append, as_batch, attend, call_for, has_heads_together
+from kgraph.api.pytorch.operator import Arguments, InPlaceOperator, Operator, delivered, refuse_gradient, with_own_out
+from kgraph.api.tracing import is_tracked
+from kgraph.lang.formulas import Formula
+from kgraph.planning.fmha.programs import traced
+
+_FORMULAS: list[Formula | None] = [None]  # the functions on scores, which an operator can take only by number
+
+
+@torch.compiler.assume_constant_result
+def _number_of(function: Callable[..., Any] | None, takes_score: bool) -> int:
+    if (formula := traced(function, takes_score)) not in _FORMULAS:
+        _FORMULAS.append(formula)
+    return _FORMULAS.index(formula)
+
+
+def call(t: Arguments) -> Any:
+    has_gradient, out = is_tracked(*t.values()), t.get("out")
+    if has_gradient:
+        obstacles = {"out= is given": out is not None, "the keys are paged": "block_table" in t}
+        obstacles["the inputs have 8 bits"] = t["q"].itemsize == 1
+        obstacles["alibi_slopes requires one"] = is_tracked(t.get("alibi_slopes"))
+        refuse_gradient("attention", obstacles)
+    extras = {name: _number_of(t[name], name == "score_mod") for name in ("score_mod", "mask_mod") if t.get(name)}
+    if t.get("dropout") and t.get("seed") is None:
+        extras["seed"] = torch.randint(2**62, (), device="cpu")  # a tensor, so that a compiled graph draws it afresh
+    o, *lse = _ATTENTION({**t, **extras, "return_lse": has_gradient or bool(t.get("return_lse"))})
+    return (delivered(o, out), *lse) if t.get("return_lse") else delivered(o, out)
+
+
+def _plain(t: Arguments) -> Arguments:
+    seed = {"seed": int(t["seed"])} if isinstance(t.get("seed"), torch.Tensor) else {}
+    return t | seed | {name: _FORMULAS[t.get(name, 0)] for name in ("score_mod", "mask_mod")}
+
+
+def _run(t: Arguments) -> list[Any]:
+    results = attend(with_own_out(_plain(t)))
+    return [x.detach() for x in (results if t["return_lse"] else [results])]  # autograd forbids writing to a view
+
+
+def _describe(t: Arguments) -> list[Any]:
+    q, is_packed = t["q"], "seqstart_q" in t
+    order = (0, 2, 1, 3) if not is_packed and has_heads_together(q.shape, q.stride()) else tuple(range(q.ndim))
+    o = torch.empty_permuted((*q.shape[:-1], t["v"].shape[-1]), order, dtype=q.dtype, device=q.device)
+    lse = q.new_empty(q.shape[1::-1] if is_packed else q.shape[:-1], dtype=torch.float32)
+    return [torch.empty_like(t["out"]) if "out" in t else o, lse][: 1 + t["return_lse"]]
+
+
+def _gradients(t: Arguments, results: Sequence[Any], grads: Sequence[Any], wanted: set[str]) -> dict[str, Any]:
+    t = t | {"o": results[0], "lse": results[1], "do": grads[0], "has_dbias": "bias" in wanted}
+    return dict(zip(_differentiated(t), _BACKWARD(t), strict=True))
+
+
+def _differentiated(t: Arguments) -> list[str]:
+    return ["q", "k", "v", *["bias"] * t["has_dbias"], *["sink"] * ("sink" in t)]
+
+
+def _empty_gradients(t: Arguments) -> list[Any]:
+    """Those of q, k and v keep their layouts, unless their rows are not contiguous."""
+    keeps = [name for name in "qkv" if t[name].stride(-1) == 1]
+    return [torch.empty_like(t[x]) if x in keeps else t[x].new_empty(t[x].shape) for x in _differentiated(t)]
+
+
+def _run_backward(t: Arguments) -> list[Any]:
+    (forward, tensors), gradients = call_for(_plain(t)), _empty_gradients(t)
+    if not t["o"].numel():
+        return [x.zero_() for x in gradients]
+    repeatable = forward.problem.is_deterministic or torch.are_deterministic_algorithms_enabled()
+    backward = forward.changed(api_family="bwd", num_splits=1, has_dbias=t["has_dbias"], is_deterministic=repeatable)
+    do = t["do"] if t["do"].stride(-1) == 1 else t["do"].contiguous()  # the gradient of a sum is a broadcast scalar
+    rows, lse = {"o": t["o"], "do": do, "dq": gradients[0], "dk": gradients[1], "dv": gradients[2]}, t["lse"]
+    if forward.problem.is_group_mode:
+        torch._foreach_zero_(gradients[:3])  # no kernel writes to a token that is in no sequence
+        rows, lse = {name: as_batch(x) for name, x in rows.items()}, lse[None]
+    for gradient, full in zip(gradients[3:], backward(**tensors, **rows, lse=lse)[3:], strict=True):
+        gradient.copy_(full.sum_to_size(gradient.shape))
+    return gradients
+
+
+_ATTENTION = Operator("attention", _run, _describe, _gradients, keeps_results=True, differentiable=1)
+_BACKWARD = Operator("attention_backward", _run_backward, _empty_gradients)
+APPEND = InPlaceOperator("append_kv", append, written=("k", "v", "q"))

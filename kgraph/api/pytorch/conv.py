@@ -1,0 +1,49 @@
+"""Convolution as an operator, with its gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from kgraph.api import conv
+from kgraph.api.pytorch.operator import Arguments, Operator, delivered, refuse_gradient, with_own_out
+from kgraph.api.tracing import is_tracked
+from kgraph.runtime.arrays import Form
+
+
+def call(arguments: Arguments) -> Any:
+    if is_tracked(*arguments.values()):
+        refuse_gradient("convolution", {"out= is given": arguments["out"] is not None})
+    return delivered(_CONV(arguments)[0], arguments["out"])
+
+
+def _describe(t: Arguments) -> list[Any]:
+    if "out" in t:
+        return [torch.empty_like(t["out"])]
+    x, w, rank = t["x"], t["w"], t["rank"]
+    stride, padding, dilation, extra = (
+        t[name] if isinstance(t[name], tuple) else [t[name]] * rank
+        for name in ("stride", "padding", "dilation", "output_padding")
+    )
+    shape = torch.convolution(x, w, None, stride, padding, dilation, t["transposed"], extra, t["groups"]).shape
+    layout = conv.layouts(*(Form(0, None, each.shape, each.stride()) for each in (x, w)))[-1]  # type: ignore[arg-type]
+    return [torch.empty_permuted(shape, layout.order(rank), dtype=x.dtype, device=x.device)]
+
+
+def _gradients(t: Arguments, results: Sequence[Any], grads: Sequence[Any], wanted: set[str]) -> dict[str, Any]:
+    (dy,) = grads
+    found = {name: _GRADIENT(t | {"dy": dy, "of": name})[0] for name in "xw" if name in wanted}
+    return found | ({"bias": dy.sum((0, *range(2, dy.ndim)))} if "bias" in wanted else {})
+
+
+def _gradient(t: Arguments) -> list[Any]:
+    direction, inputs = (
+        ("backward_data", (t["dy"], t["w"])) if t["of"] == "x" else ("backward_weights", (t["x"], t["dy"]))
+    )
+    return [conv.convolve(conv.problem_of(t, direction), inputs, torch.empty_like(t[t["of"]]), t.get("target"))]
+
+
+_CONV = Operator("conv", lambda t: [conv.forward(with_own_out(t))], _describe, _gradients)
+_GRADIENT = Operator("conv_backward", _gradient, lambda t: [torch.empty_like(t[t["of"]])])

@@ -1,0 +1,92 @@
+"""A user's kernel as an operator."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import itertools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from kgraph.analysis.binding import bound, match_arguments
+from kgraph.api.pytorch.operator import Arguments, Operator
+from kgraph.errors import ArgumentError
+from kgraph.graph.evaluate import FUNCTIONS, evaluate
+from kgraph.graph.parameters import Access
+from kgraph.planning.plan import Plan
+
+_NUMBERS = itertools.count()
+_ON_SYMBOLS = FUNCTIONS | {"min": torch.sym_min, "max": torch.sym_max}
+_SIZES = "the sizes"  # no parameter can have this name
+
+
+def function_for(plan: Plan, backward: Callable[..., Any] | None) -> Callable[..., Any]:
+    kernel = _Kernel(plan, backward)
+    gradients = kernel.gradients if backward else None
+    run = Operator(_unique_name(plan, backward), kernel.run, kernel.describe, gradients, kernel.keeps_results)
+    names, usage = kernel.inputs, f"{kernel.name}({', '.join(kernel.inputs)})"
+
+    def call(*args: Any, sizes: Mapping[Any, int] | None = None, **keywords: Any) -> Any:
+        if len(args) + len(keywords) != len(names) or any(name not in keywords for name in names[len(args) :]):
+            raise ArgumentError(f"{usage} takes just those inputs, in order or by name")
+        known = [(str(name), size) for name, size in (sizes or {}).items()]
+        results = run({**{names[number]: value for number, value in enumerate(args)}, **keywords, _SIZES: known})
+        return results[0] if len(results) == 1 else tuple(results)
+
+    call.__name__ = call.__qualname__ = kernel.name
+    return call
+
+
+def _unique_name(plan: Plan, backward: Any) -> str:
+    """PyTorch caches compiled graphs on disk by their operators' names, so a name must change with its code."""
+    signature, code = plan._interface.signature, getattr(backward, "__code__", None)
+    constants = code and [x for x in code.co_consts if not inspect.iscode(x)]
+    digest = hashlib.sha256(repr((signature.parameters, code and (code.co_code, code.co_names), constants)).encode())
+    return f"{re.sub(r'[^A-Za-z0-9]+', '_', f'user_{signature.name}')}_{digest.hexdigest()[:8]}_{next(_NUMBERS)}"
+
+
+class _Kernel:
+    def __init__(self, plan: Plan, backward: Any) -> None:
+        self._plan, self._backward, self._signature = plan, backward, plan._interface.signature
+        parameters, self.name = self._signature.parameters, self._signature.name
+        self.inputs = [p.name for p in parameters if p.access not in (Access.OUT, Access.ACCUMULATE)]
+        self._updated = [p.name for p in parameters if p.access is Access.INOUT]
+        self.keeps_results = backward is not None and "output" in inspect.signature(backward).parameters
+
+    def run(self, t: Arguments) -> Sequence[Any]:
+        sizes = dict(t.pop(_SIZES))
+        copies = {name: t[name].clone() for name in self._updated}
+        results = self._plan(**t | copies, sizes=sizes)
+        return results if isinstance(results, tuple) else [results]
+
+    def describe(self, t: Arguments) -> list[Any]:
+        values, parameters = dict(t.pop(_SIZES)), self._signature.parameters
+        values |= {name: x for name, x in match_arguments(self._signature, (), t, {}).items() if not torch.is_tensor(x)}
+        given = [p for p in parameters if p.is_tensor and p.name in t]
+        for size, length in (pair for p in given for pair in zip(p.shape, t[p.name].shape, strict=False)):
+            values.setdefault(str(size), length)
+
+        def empty(parameter: Any) -> Any:
+            shape = [evaluate(bound(size, values), values, _ON_SYMBOLS) for size in parameter.shape]
+            dtype, device = getattr(torch, parameter.dtype.numpy.name), t[given[0].name].device
+            return torch.empty_permuted(shape, parameter.order, dtype=dtype, device=device)
+
+        return [torch.empty_like(t[p.name]) if p.name in t else empty(p) for p in parameters if p.is_written]
+
+    def gradients(self, t: Arguments, results: Sequence[Any], grads: Sequence[Any], wanted: set[str]) -> Arguments:
+        def bundled(tensors: Sequence[Any]) -> Any:
+            return tensors[0] if len(tensors) == 1 else tuple(tensors)
+
+        output = {"output": bundled(results)} if self.keeps_results else {}
+        found = self._backward(bundled(grads), *(t[name] for name in self.inputs), **output)
+        found = found if isinstance(found, tuple | list) else (found,)
+        tensors = [name for name in self.inputs if self._signature.parameter(name).is_tensor]
+        if len(found) != len(tensors):
+            raise ArgumentError(
+                f"the backward of {self.name} gave {len(found)} gradients; "
+                f"it must give one, or None, for each of {', '.join(tensors)}"
+            )
+        return dict(zip(tensors, found, strict=True))

@@ -1,0 +1,151 @@
+"""A function of named arguments as a custom operator, which autograd and torch.compile take as one step.
+
+An operator's schema is fixed, so its arguments travel as lists of tensors, ints and floats, with a text that says
+where each belongs. Ints that are symbolic stay so.
+"""
+
+from __future__ import annotations
+
+import ast
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from kgraph.errors import ArgumentError
+
+Arguments = dict[str, Any]
+Run = Callable[[Arguments], Sequence[Any]]
+Gradients = Callable[[Arguments, Sequence[Any], Sequence[Any], set[str]], Mapping[str, Any]]
+_SCHEMA = "Tensor[] tensors, SymInt[] ints, float[] floats, str layout"
+
+
+class Operator:
+    """`run` gives the results, and `describe` empty tensors like them, from arguments that may be fake.
+
+    `gradients` takes the arguments, the results (if it `keeps_results`), their gradients and the names that want one.
+    Only the first `differentiable` results have a gradient.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        run: Run,
+        describe: Run,
+        gradients: Gradients | None = None,
+        keeps_results: bool = False,
+        differentiable: int | None = None,
+    ) -> None:
+        def keep(ctx: Any, inputs: Any, output: Any) -> None:
+            tensors, *ctx.rest = inputs
+            ctx.count = len(tensors)
+            ctx.save_for_backward(*tensors, *(output if keeps_results else ()))
+            ctx.mark_non_differentiable(*output[differentiable or len(output) :])
+            ctx.set_materialize_grads(differentiable is None)
+
+        def backward(ctx: Any, grads: Sequence[Any]) -> Any:
+            if gradients is None:
+                raise ArgumentError(f"{name} has no gradient; for a kernel of your own, give kg.torch_op a backward")
+            saved, (ints, floats, layout) = ctx.saved_tensors, ctx.rest
+            names = [key for key, place in _parsed(layout).items() if place == b"tensor"]
+            wanted = {key for key, needed in zip(names, ctx.needs_input_grad[0], strict=True) if needed}
+            found = gradients(_unpacked(saved[: ctx.count], *ctx.rest), saved[ctx.count :], grads, wanted)
+            return [found.get(key) if key in wanted else None for key in names], _nones(ints), _nones(floats), None
+
+        definition = torch.library.custom_op(
+            f"kgraph::{name}", _flat(run), mutates_args=(), schema=f"({_SCHEMA}) -> Tensor[]"
+        )
+        definition.register_fake(_flat(describe))
+        definition.register_autograd(backward, setup_context=keep)
+        self._call = getattr(torch.ops.kgraph, name).default
+
+    def __call__(self, arguments: Arguments) -> list[Any]:
+        return self._call(*_packed(arguments))
+
+
+class InPlaceOperator:
+    """It changes the tensors that are `written`, and gives nothing."""
+
+    def __init__(self, name: str, run: Callable[[Arguments], None], written: Sequence[str]) -> None:
+        def flat(changed: Any, *rest: Any) -> None:
+            run(dict(zip(written, changed, strict=False)) | _unpacked(*rest))
+
+        schema = f"(Tensor(a!)[] changed, {_SCHEMA}) -> ()"
+        definition = torch.library.custom_op(f"kgraph::{name}", flat, mutates_args=("changed",), schema=schema)
+        definition.register_fake(lambda *arguments: None)
+        self._call, self._written = getattr(torch.ops.kgraph, name).default, written
+
+    def __call__(self, arguments: Arguments) -> None:
+        changed = [arguments[name] for name in self._written if arguments[name] is not None]
+        self._call(changed, *_packed({name: x for name, x in arguments.items() if name not in self._written}))
+
+
+def _flat(function: Run) -> Callable[..., list[Any]]:
+    return lambda tensors, ints, floats, layout: list(function(_unpacked(tensors, ints, floats, layout)))
+
+
+def _nones(values: Sequence[Any]) -> Any:
+    """PyTorch takes an empty list for one of tensors."""
+    return None if values else []
+
+
+def _packed(arguments: Arguments) -> tuple[list[Any], list[int], list[float], str]:
+    lists: tuple[list[Any], list[int], list[float]] = [], [], []
+    places = [f"{name!r}:{_place(name, x, *lists)}," for name, x in arguments.items() if x is not None]
+    return *lists, "{" + "".join(places) + "}"
+
+
+def _place(name: str, value: Any, tensors: list[Any], ints: list[int], floats: list[float]) -> str:
+    """A literal: the value itself, or bytes that name the list it was put in."""
+    if isinstance(value, torch.Tensor):
+        tensors.append(value)
+        return "b'tensor'"
+    if isinstance(value, str):
+        return repr(str(value))
+    if value is None or isinstance(value, bool):
+        return repr(value)
+    if isinstance(value, (int, torch.SymInt, numbers.Integral)):
+        number: Any = value if isinstance(value, (int, torch.SymInt)) else int(value)
+        if number >= 2**63:  # a seed may be
+            return repr(number)
+        ints.append(number)
+        return "b'int'"
+    if isinstance(value, (float, numbers.Real)):
+        floats.append(float(value))
+        return "b'float'"
+    if isinstance(value, (tuple, list)) and not any(isinstance(item, torch.Tensor) for item in value):
+        return "(" + "".join([_place(name, item, tensors, ints, floats) + "," for item in value]) + ")"
+    raise ArgumentError(f"beside PyTorch's tensors, {name} must be a tensor or a setting, not {type(value).__name__}")
+
+
+_parsed = lru_cache(256)(ast.literal_eval)
+
+
+def _unpacked(tensors: Sequence[Any], ints: Sequence[int], floats: Sequence[float], layout: str) -> Arguments:
+    sources = {b"tensor": iter(tensors), b"int": iter(ints), b"float": iter(floats)}
+
+    def value(place: Any) -> Any:
+        if isinstance(place, tuple):
+            return tuple(map(value, place))
+        return next(sources[place]) if isinstance(place, bytes) else place
+
+    return {name: value(place) for name, place in _parsed(layout).items()}
+
+
+def refuse_gradient(operation: str, obstacles: Mapping[str, Any]) -> None:
+    for obstacle, present in obstacles.items():
+        if present:
+            raise ArgumentError(
+                f"{operation} has no gradient where {obstacle}; detach the inputs, or use torch.no_grad()"
+            )
+
+
+def with_own_out(arguments: Arguments) -> Arguments:
+    """An operator with a gradient may write to no argument, so it fills a copy of `out`."""
+    return arguments | {"out": arguments["out"].clone()} if "out" in arguments else arguments
+
+
+def delivered(result: Any, out: Any) -> Any:
+    return result if out is None else out.copy_(result)
