@@ -14,7 +14,7 @@ from kgraph import lang, passes, viz
 from kgraph.graph import ops
 from kgraph.targets import get_target
 from kgraph.viz.bank_maps import _requests
-from kgraph.viz.masks import _Product
+from kgraph.viz.coverage import KEPT, Product
 from kgraph.viz.schedule import Schedule
 
 pytest.importorskip("matplotlib", reason="needs the viz extra")
@@ -134,7 +134,7 @@ def attention(**fields):
 )
 def test_tiles_match_the_dense_mask(fields, sees):
     plan, dense = attention(**fields), sees(*np.ogrid[:400, :500])
-    assert np.array_equal(_Product(plan, None).coverage()[0] == 2, dense)
+    assert np.array_equal(Product(plan, None).coverage()[0] == KEPT, dense)
     blocks = [dense[i : i + 64, j : j + 64] for i in range(0, len(dense), 64) for j in range(0, dense.shape[1], 64)]
     assert f"{sum(block.any() for block in blocks)} of {len(blocks)} tiles" in words(viz.tiles(plan))
 
@@ -169,7 +169,7 @@ def test_charts_are_saved_in_every_format_but_dot(tmp_path):
 
 
 def test_a_missing_matplotlib_is_named(gemm, monkeypatch):
-    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(kg.KGraphError, match=r"pip install 'kgraph-toolkit\[viz\]'"):
         viz.layout(gemm)
 

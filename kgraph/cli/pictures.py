@@ -57,7 +57,7 @@ def draw(
     sizes = read_sizes(size, size_names(lowered(subject))) if size else None
     pictures: dict[str, Any] = {
         "graph": lambda: viz.graph(subject, part, collapse=map(_handle, collapse or ())),
-        "diff": lambda: viz.diff(history_of(subject), after or "", part),
+        "diff": lambda: viz.diff(history_of(subject), after or "", part=part),
         "address": lambda: viz.address(subject, handle or ""),
         "layout": lambda: viz.layout(subject, handle),
         "banks": lambda: viz.banks(subject, buffer=handle),

@@ -3,9 +3,11 @@
 Where a function takes a `kernel`, that is a graph, a stage, or a plan, which stands for its main stage.
 """
 
+from kgraph.viz.addresses import address
 from kgraph.viz.bank_maps import banks
 from kgraph.viz.changes import diff
-from kgraph.viz.graphs import address, finding, graph
+from kgraph.viz.findings import finding
+from kgraph.viz.graphs import graph
 from kgraph.viz.layouts import layout
 from kgraph.viz.masks import tiles
 from kgraph.viz.picture import Picture

@@ -26,7 +26,7 @@ from kgraph.viz.dot import printable
 from kgraph.viz.labels import counted, label_of, name_of, size_of
 from kgraph.viz.palette import INK, PAPER, VERMILION, tint
 from kgraph.viz.picture import Picture
-from kgraph.viz.subjects import Subject, chosen, lowered
+from kgraph.viz.subjects import Subject, dimension_named, lowered
 
 _MATRIX_LINES = 8
 
@@ -62,7 +62,7 @@ class _Request:
 
 
 def banks(kernel: Subject, after: Subject | None = None, *, buffer: Handle | None = None) -> Picture:
-    """The access to shared memory that has the worst bank conflicts: the elements that it touches, and its passes.
+    """Chart the access to shared memory that has the worst bank conflicts: what it touches, and its passes.
 
     `after` is the same kernel with another arrangement, such as a swizzle, to show below. `buffer` is a name or a tag.
     """
@@ -95,12 +95,14 @@ def banks(kernel: Subject, after: Subject | None = None, *, buffer: Handle | Non
 
 
 def _worst(graph: KernelGraph, buffer: Handle | None, preferred: int | None = None) -> _Request:
-    names = {tag: graph.coordinates[tag].name for tag in graph.coordinates.find(dims.LDS)}
-    wanted = names if buffer is None else chosen(buffer, names, "buffer")
-    requests = [request for request in _requests(graph) if request.buffer in wanted and request.passes]
+    requests = [request for request in _requests(graph) if request.passes]
     if not requests:
         raise ArgumentError(f"no thread or matrix unit of {graph.kernel.name} uses shared memory")
-    return max(requests, key=lambda request: (request.passes / request.ideal, request.op == preferred))
+    requests.sort(key=lambda request: (-request.passes / request.ideal, request.op != preferred))
+    if buffer is None:
+        return requests[0]
+    tag = dimension_named(graph, buffer, (request.buffer for request in requests), "buffer")
+    return next(request for request in requests if request.buffer == tag)
 
 
 def _requests(graph: KernelGraph) -> Iterator[_Request]:

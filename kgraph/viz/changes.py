@@ -73,23 +73,27 @@ def _moved(before: KernelGraph, after: KernelGraph, common: set[int]) -> Iterato
     yield from (op for op in common if op not in kept or frames[0][op] != frames[1][op])
 
 
-def diff(before: Subject | History, after: Subject | str | int, part: str | None = None) -> Picture:
-    """Two graphs, one rewritten from the other, with what was added, removed and changed marked.
+def diff(before: Subject | History, after: Subject | str | int, *, part: str | None = None) -> Picture:
+    """Draw two graphs, one rewritten from the other, and mark what was added, removed and changed.
 
     `diff(history, "persist")` shows one pass of a history. `part` is as for `graph`; by default it is the
     control graph, unless only the coordinates changed. What is far from any change is left out.
     """
-    if isinstance(before, History) != isinstance(after, str | int):
+    if isinstance(before, History) and isinstance(after, str | int):
+        number = _pass_number(before, after)
+        return diff_diagram(before[number - 1], before[number], before.names[number], part)
+    if isinstance(before, History) or isinstance(after, str | int):
         raise ArgumentError("diff takes two graphs, or a history and the name or number of one of its passes")
-    if not isinstance(before, History):
-        assert not isinstance(after, str | int)
-        return diff_diagram(graph_of(before), graph_of(after), title_of(graph_of(after)), part)
-    if isinstance(after, str):
-        before[after]  # says why a pass is absent
-    number = before.names.index(after) if isinstance(after, str) else after
-    if not isinstance(number, int) or not 0 < abs(number) < len(before):
-        raise ArgumentError(f"{after!r} is not one of this history's passes, which count from 1 to {len(before) - 1}")
-    return diff_diagram(before[number - 1], before[number], before.names[number], part)
+    return diff_diagram(graph_of(before), graph_of(after), title_of(graph_of(after)), part)
+
+
+def _pass_number(history: History, key: str | int) -> int:
+    if isinstance(key, str):
+        history[key]  # says why a pass is absent
+    number = history.names.index(key) if isinstance(key, str) else key
+    if not 0 < abs(number) < len(history):
+        raise ArgumentError(f"{key!r} is not one of this history's passes, which count from 1 to {len(history) - 1}")
+    return number
 
 
 def diff_diagram(before: KernelGraph, after: KernelGraph, title: str, part: str | None = None) -> Diagram:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import io
 import re
 import textwrap
@@ -27,7 +28,8 @@ _UNDATED = {"svg": {"Date": None}, "pdf": {"CreationDate": None}, "png": {}}
 
 
 def matplotlib(module: str) -> Any:
-    return require(f"matplotlib.{module}", "drawing a chart", VIZ_EXTRA)
+    require("matplotlib", "drawing a chart", VIZ_EXTRA)
+    return importlib.import_module(f"matplotlib.{module}")
 
 
 class Chart(Picture):

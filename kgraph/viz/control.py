@@ -25,6 +25,11 @@ class _End(NamedTuple):
     cluster: str | None = None
 
 
+class _Place(NamedTuple):
+    role: int = 0  # one more than its first thread, or 0 outside every role
+    loops: int = 0  # how many are around it
+
+
 class _Piece(NamedTuple):
     entries: list[_End]
     exits: list[_End]
@@ -44,14 +49,14 @@ class ControlDrawing:
         self._graph, self._picture, self._prefix = graph, picture, prefix
         self._marks, self._remarks = marks or {}, remarks or {}
         self._rows: dict[int, tuple[str, int]] = {}  # each operation's table, and the chief operation of its row
-        self._places: dict[int, tuple[int, int]] = {}  # the role of each row, and how many loops are around it
+        self._places: dict[int, _Place] = {}  # of each row
         self._frames: dict[int, _End] = {}
         self.legend: dict[str, str] = {}
 
     def draw(self, parent: pydot.Graph, top: Section) -> None:
         if len(top.items) == 1 and top.items[0].label.verb == "kernel" and list(top.items[0].sections) == [edges.Body]:
             top = top.items[0].sections[edges.Body]  # the caption stands for the Kernel
-        self._section(parent, top, _widths(top), (0, 0))
+        self._section(parent, top, _widths(top), _Place())
 
     def _port(self, op: int, side: str) -> str:
         return f"{self._rows[op][0]}:{side}{self._rows[op][1]}:{side}"
@@ -64,7 +69,7 @@ class ControlDrawing:
         """The ends of an arrow between two rows. Roles stand in the order of their threads."""
         if first == second or first not in self._rows or second not in self._rows:
             return None
-        left, right = (self._places[self._rows[op][1]][0] for op in (first, second))
+        left, right = (self._places[self._rows[op][1]].role for op in (first, second))
         sides = "ew" if left < right else "we" if left > right else "ee"
         return self._port(first, sides[0]), self._port(second, sides[1])
 
@@ -72,18 +77,20 @@ class ControlDrawing:
         """For each barrier between two roles' loops, an arrow from its innermost signal to its innermost wait."""
         graph = self._graph
         for barrier in graph.coordinates.find(dims.MBarrier):
-            users = [link.op for link in graph.mapper.of_dimension(barrier) if self._places.get(link.op, (0, 0))[1]]
-            users.sort(key=lambda op: (self._places[op][1], op))
+            users = [
+                link.op for link in graph.mapper.of_dimension(barrier) if self._places.get(link.op, _Place()).loops
+            ]
+            users.sort(key=lambda op: (self._places[op].loops, op))
             waits = [op for op in users if isinstance(graph.control[op], ops.WaitBarrier)]
             signals = [op for op in users if isinstance(graph.control[op], ops.Arrive | ops.ExpectBytes)]
-            in_two_roles = waits and signals and self._places[signals[-1]][0] != self._places[waits[-1]][0]
+            in_two_roles = waits and signals and self._places[signals[-1]].role != self._places[waits[-1]].role
             if in_two_roles and (ends := self.facing(signals[-1], waits[-1])):
                 fills = isinstance(graph.control[signals[-1]], ops.ExpectBytes)  # this one pulls the loops together
                 pull: dict[str, Any] = {"weight": "3"} if fills else {"constraint": "false"}
                 self._picture.add_edge(pydot.Edge(*ends, color=PURPLE, style="dashed", penwidth="1.3", **pull))
                 self.legend["dashed arrow: a signal"] = PAPER
 
-    def _section(self, parent: pydot.Graph, section: Section, widths: list[int], place: tuple[int, int]) -> _Piece:
+    def _section(self, parent: pydot.Graph, section: Section, widths: list[int], place: _Place) -> _Piece:
         if section.links is None:
             runs = itertools.groupby(section.items, lambda item: item.ops[0] if item.sections else None)
             groups = [list(run) for _, run in runs]
@@ -110,7 +117,7 @@ class ControlDrawing:
             weight = "20" if len(earlier.exits) == len(later.entries) == 1 else "1"
             self._picture.add_edge(pydot.Edge(tail.node, head.node, weight=weight, **clips, **style))
 
-    def _frame(self, parent: pydot.Graph, item: Item, widths: list[int], place: tuple[int, int]) -> _Piece:
+    def _frame(self, parent: pydot.Graph, item: Item, widths: list[int], place: _Place) -> _Piece:
         op, (role, loops), verb = item.ops[0], place, item.label.verb
         payload, mark = self._graph.control[op], self._mark(item)
         sections = list(item.sections.items())
@@ -135,9 +142,8 @@ class ControlDrawing:
             margin="7",
         )
         if isinstance(payload, ops.Role) and not self._prefix:  # leaves room for the arrows between roles
-            parent.add_subgraph(
-                spacer := pydot.Subgraph(f"{cluster.get_name()}_room", label="", style="invis", margin="10")
-            )
+            spacer = pydot.Subgraph(f"{cluster.get_name()}_room", label="", style="invis", margin="10")
+            parent.add_subgraph(spacer)
             parent = spacer
         parent.add_subgraph(cluster)
         pieces = []
@@ -146,20 +152,20 @@ class ControlDrawing:
             if kind is not edges.Body:
                 holder = pydot.Subgraph(f"{cluster.get_name()}_{kind.__name__}", label=f"<{font(kind.__name__, 9)}>")
                 cluster.add_subgraph(holder)
-            pieces.append(self._section(holder, section, widths, (role, loops + is_loop)))
+            pieces.append(self._section(holder, section, widths, _Place(role, loops + is_loop)))
         for earlier, later in itertools.pairwise(pieces):
             self._connect(earlier, later, style="invis")
         self._frames[op] = _End(pieces[0].entries[0].node, cluster.get_name())
         return _Piece(*([_End(ends[0].node, cluster.get_name())] for ends in (pieces[0].entries, pieces[-1].exits)))
 
-    def _table(self, parent: pydot.Graph, items: list[Item], widths: list[int], place: tuple[int, int]) -> _Piece:
+    def _table(self, parent: pydot.Graph, items: list[Item], widths: list[int], place: _Place) -> _Piece:
         name = f"{self._prefix}control{items[0].ops[0]}"
         for item in items:
             self._rows |= dict.fromkeys(item.ops, (name, item.ops[0]))
             self._places[item.ops[0]] = place
         rows = (row for item in items for row in self._lines(item, widths))
         label = table(rows, border=1, color=RULE, cellpadding=2)
-        parent.add_node(pydot.Node(name, label=f"<{label}>", group=f"{self._prefix}role{place[0]}"))
+        parent.add_node(pydot.Node(name, label=f"<{label}>", group=f"{self._prefix}role{place.role}"))
         return _Piece([_End(name)], [_End(name)])
 
     def _lines(self, item: Item, widths: list[int]) -> Iterator[str]:

@@ -12,9 +12,10 @@ from kgraph.passes import History
 from kgraph.planning.plan import Plan
 from kgraph.sim.findings import Finding
 from kgraph.viz.changes import Changes, tally
-from kgraph.viz.graphs import finding
+from kgraph.viz.findings import finding
 from kgraph.viz.labels import counted, in_bytes
 from kgraph.viz.markup import Html, grid, image, joined, tag
+from kgraph.viz.picture import Picture
 from kgraph.viz.plans import stages
 
 _MOST_FINDINGS = 20
@@ -24,11 +25,10 @@ def text_html(text: object) -> Html:
     return tag("pre", str(text), style="white-space:pre-wrap")
 
 
-def _drawn(draw: Callable[[Any], Any], subject: Any) -> Html | None:
+def _drawn(draw: Callable[[Any], Picture], subject: Any) -> Html | None:
     """The words are still worth showing where the picture cannot be drawn."""
     with contextlib.suppress(KGraphError):
-        picture = draw(subject)
-        return image(picture._repr_svg_(), picture._title)
+        return image(draw(subject))
     return None
 
 

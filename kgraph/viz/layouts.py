@@ -19,14 +19,14 @@ from kgraph.viz.dot import printable
 from kgraph.viz.labels import counted, formula, name_of, size_of
 from kgraph.viz.palette import HUES, INK, PAPER, tint
 from kgraph.viz.picture import Picture
-from kgraph.viz.subjects import Subject, chosen, graph_of, lowered
+from kgraph.viz.subjects import Subject, dimension_named, graph_of, lowered
 
 _ROWS, _RUNS = 16, 8  # that the close-up has room for
 _MOST_BANDS = 16
 
 
 def layout(kernel: Subject, tile: Handle | None = None) -> Picture:
-    """The wavefronts over a whole register tile, and the threads and registers in its corner.
+    """Chart which wavefront, thread and register hold each element of a register tile.
 
     `tile` is a name or a tag; by default, the largest tile. A graph with no layouts yet is lowered first.
     """
@@ -35,10 +35,8 @@ def layout(kernel: Subject, tile: Handle | None = None) -> Picture:
     tiles = sorted(tag for link in graph.coordinates.find(edges.Layout) for tag in graph.coordinates.outputs(link))
     if not tiles:
         raise ArgumentError(f"{graph.kernel.name} keeps no tile in registers, so it has no layout to show")
-    found = (
-        tiles if tile is None else chosen(tile, {tag: graph.coordinates[tag].name for tag in tiles}, "register tile")
-    )
-    tag = max(found, key=lambda tag: math.prod(graph.shape(tag)))
+    tiles.sort(key=lambda tag: -math.prod(graph.shape(tag)))
+    tag = tiles[0] if tile is None else dimension_named(graph, tile, tiles, "register tile")
     spread, wave_size = TileLayout(Indexer(graph), tag), graph.kernel.wave_size
     threads, registers = _holders(spread)
     copies = spread.threads * spread.registers // threads.size

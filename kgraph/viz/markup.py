@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from kgraph.viz.dot import printable
+from kgraph.viz.picture import Picture
 
 
 class Html(str):
@@ -45,7 +46,7 @@ def grid(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> Html:
     return tag("table", head, (tag("tr", map(entry, row)) for row in rows))
 
 
-def image(svg: str | None, description: str) -> Html | None:
+def image(picture: Picture) -> Html:
     """As an image and not inline, since notebook viewers strip inline SVG."""
-    source = svg and f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
-    return tag("img", src=source, alt=description, style="max-width:100%") if source else None
+    source = f"data:image/svg+xml;base64,{base64.b64encode(picture._render('svg')).decode()}"
+    return tag("img", src=source, alt=picture._title, style="max-width:100%")

@@ -114,9 +114,8 @@ class Outline:
             return _closed(label, [op, *self._nesting.inside(op)])
         own = [op]
         for kind in (edges.Initialize, edges.ForLoopIncrement) if label.verb in ("for", "unroll") else ():
-            if [self._graph.mapper.get(x, "dest") for x in sections.get(kind, ())] == [
-                self._graph.mapper.get(op, "dest")
-            ]:
+            assigned = [self._graph.mapper.get(each, "dest") for each in sections.get(kind, ())]
+            if assigned == [self._graph.mapper.get(op, "dest")]:
                 own += sections.pop(kind)  # the heading says as much
         return Item(label, own, {kind: self._section(sections[kind]) for kind in edges.SECTIONS if kind in sections})
 

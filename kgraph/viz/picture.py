@@ -16,25 +16,26 @@ FORMATS = ("svg", "png", "pdf", "dot")
 
 
 class Picture:
-    """It shows itself in Jupyter, and can be saved."""
+    """A diagram or a chart, as the functions of `kg.viz` give. It shows itself in Jupyter, and can be saved."""
 
     def __init__(self, title: str) -> None:
         self._title = title
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write a .svg, .png or .pdf file, or a .dot file if this is a picture of a graph."""
+        """Write a .svg, .png or .pdf file, or a .dot file unless this is a chart."""
         form = Path(path).suffix.lower().removeprefix(".")
         if form not in FORMATS:
             raise ArgumentError(f"cannot draw to {path}; the name must end in {', '.join(f'.{f}' for f in FORMATS)}")
         write_atomically(path, self.to_pydot().to_string() if form == "dot" else self._render(form))
 
     def to_pydot(self) -> pydot.Dot:
+        """The picture as a pydot graph. A chart has none."""
         raise ArgumentError(f"{self} is a chart, so it has no DOT; save it as .svg, .png or .pdf")
 
     def _render(self, form: str) -> bytes:
         raise NotImplementedError
 
-    def _repr_svg_(self) -> str | None:
+    def _repr_svg_(self) -> str:
         return self._render("svg").decode()
 
     def __repr__(self) -> str:

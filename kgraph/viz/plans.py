@@ -22,15 +22,22 @@ _LEGEND = {"launch": tint(GREEN, 0.45), "argument": tint(SKY, 0.45), "workspace"
 
 
 def stages(plan: Plan) -> Picture:
-    """The launches in order, what each reads and writes, and where each buffer lies in the workspace."""
+    """Draw a plan's launches in order, what each reads and writes, and where each buffer lies in the workspace."""
     if not isinstance(plan, Plan):
         raise ArgumentError(f"expected a plan, such as kg.plan gives, not {type(plan).__name__}")
-    return plan_diagram(plan)
-
-
-def plan_diagram(plan: Plan) -> Diagram:
     graph, picture = plan.graph, blank_picture("plan", ranksep="0.22", nodesep="0.35")
     steps = [op for op in graph.control.walk(graph.root) if isinstance(graph.control[op], ops.Launch | ops.Fill)]
+    _add_steps(picture, plan, steps)
+    _add_tensors(picture, plan)
+    title = plan.id or graph.kernel.name
+    note = f"{counted(len(plan.stages), 'stage')}; {in_bytes(plan.workspace.total_bytes)} of workspace"
+    legend = {word: colour for word, colour in _LEGEND.items() if plan._interface.buffers or word != "workspace"}
+    add_caption(picture, title, [note], [legend | {"thick arrow: order": PAPER} if len(steps) > 1 else legend])
+    return Diagram(title, picture)
+
+
+def _add_steps(picture: pydot.Dot, plan: Plan, steps: list[int]) -> None:
+    graph = plan.graph
     for op in steps:
         stage = getattr(graph.control[op], "stage", None)
         place = f"stage {plan.stages.index(stage)}" if stage in plan.stages else "added by the executor"
@@ -41,7 +48,10 @@ def plan_diagram(plan: Plan) -> Diagram:
         picture.add_node(node)
     for earlier, later in itertools.pairwise(steps):
         picture.add_edge(pydot.Edge(f"step{earlier}", f"step{later}", color=INK, penwidth="2", weight="50", minlen="2"))
-    buffers = {buffer.name: buffer for buffer in plan._interface.buffers}
+
+
+def _add_tensors(picture: pydot.Dot, plan: Plan) -> None:
+    graph, buffers = plan.graph, {buffer.name: buffer for buffer in plan._interface.buffers}
     alike: defaultdict[tuple[Any, ...], list[int]] = defaultdict(list)  # arguments that are used alike share a box
     for tag in graph.coordinates.find(dims.User):
         uses = tuple((link.op, link.role) for link in graph.mapper.of_dimension(tag))
@@ -59,8 +69,3 @@ def plan_diagram(plan: Plan) -> Diagram:
             ways = {role for _, role in roles}
             ends = (f"step{op}", name) if ways == {"writes"} else (name, f"step{op}")
             picture.add_edge(pydot.Edge(*ends, dir="both" if len(ways) > 1 else "forward"))
-    title = plan.id or graph.kernel.name
-    note = f"{counted(len(plan.stages), 'stage')}; {in_bytes(plan.workspace.total_bytes)} of workspace"
-    legend = {word: colour for word, colour in _LEGEND.items() if buffers or word != "workspace"}
-    add_caption(picture, title, [note], [legend | {"thick arrow: order": PAPER} if len(steps) > 1 else legend])
-    return Diagram(title, picture)

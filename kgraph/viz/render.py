@@ -22,14 +22,16 @@ sys.stdout.buffer.write(graph.draw(format=sys.argv[1][2:], prog="dot"))
 """
 
 
-def lay_out(dot: str, form: str) -> bytes:
+def graphviz_command() -> list[str]:
     """Graphviz runs in a child even where it is a library, so that it can be stopped, and cannot crash a notebook."""
     if program := shutil.which("dot"):
-        command = [program]
-    else:
-        require("pygraphviz", "drawing without Graphviz's dot program", VIZ_EXTRA)
-        command = [sys.executable, "-P", "-c", _THROUGH_PYGRAPHVIZ]
-    command += [f"-T{form}", *(["-Gdpi=144", f"-Gsize={_MOST_INCHES}"] if form == "png" else [])]
+        return [program]
+    require("pygraphviz", "drawing a graph without Graphviz's dot program on the PATH", VIZ_EXTRA)
+    return [sys.executable, "-P", "-c", _THROUGH_PYGRAPHVIZ]
+
+
+def lay_out(dot: str, form: str) -> bytes:
+    command = [*graphviz_command(), f"-T{form}", *(["-Gdpi=144", f"-Gsize={_MOST_INCHES}"] if form == "png" else [])]
     try:
         done = subprocess.run(command, input=dot.encode(), capture_output=True, check=False, timeout=MAX_SECONDS)
     except subprocess.TimeoutExpired:

@@ -34,6 +34,7 @@ from kgraph.viz.markup import Html, image, joined, tag
 from kgraph.viz.masks import tiles
 from kgraph.viz.picture import Picture
 from kgraph.viz.plans import stages
+from kgraph.viz.render import graphviz_command
 from kgraph.viz.rooflines import roofline
 from kgraph.viz.subjects import sizes_of
 from kgraph.viz.timelines import timeline
@@ -44,6 +45,7 @@ _VIEWS = {"program": "Program", "change": "Before and after", "coordinates": "Co
 def write_report(plan: Plan, path: str | PathLike[str], sizes: Sizes | None) -> None:
     if Path(path).suffix.lower() not in (".html", ".htm"):
         raise ArgumentError(f"cannot write a report to {path}; the name must end in .html")
+    graphviz_command()  # so that its absence is known before any stage is lowered
     shown = plan.stages
     values = sizes_of(plan, {name for stage in shown for name in size_names(stage.graph)}, sizes)
     title = plan.id or plan.graph.kernel.name
@@ -86,8 +88,7 @@ def _page(title: str, body: Html) -> str:
 def _figure(draw: Callable[[], Picture]) -> Html:
     """A picture that does not apply to this kernel, or needs a package that is missing, leaves its reason."""
     try:
-        picture = draw()
-        return tag("figure", image(picture._repr_svg_(), picture._title))
+        return tag("figure", image(draw()))
     except KGraphError as error:
         return tag("p", f"Not drawn: {error}", class_="absent")
 

@@ -11,6 +11,7 @@ from kgraph.planning.gemm.model import Constants
 from kgraph.planning.gemm.space import Space
 from kgraph.planning.plan import Plan
 from kgraph.planning.problems import Problem, candidates
+from kgraph.planning.tuning.ranker import Ranker
 from kgraph.targets import target_of
 from kgraph.viz.charts import Chart, matplotlib
 from kgraph.viz.labels import by
@@ -21,8 +22,8 @@ from kgraph.viz.subjects import graph_of
 _TERA = 1e12
 
 
-def roofline(problem: Problem | Plan, target: str | None = None, *, ranker: Any = None) -> Picture:
-    """Each candidate for a GEMM or a convolution, by its tiles' arithmetic intensity and its estimated speed.
+def roofline(problem: Problem | Plan, target: str | None = None, *, ranker: Ranker | None = None) -> Picture:
+    """Chart the candidate kernels for a GEMM or a convolution, by arithmetic intensity and estimated speed.
 
     The estimates are the analytical model's, or a learned `ranker`'s. A plan's own kernel is marked, or else the best.
     """
@@ -31,7 +32,7 @@ def roofline(problem: Problem | Plan, target: str | None = None, *, ranker: Any 
         picked, target, problem = problem.id, target or target_of(graph_of(problem)).name, problem.problem
     if not isinstance(problem, Problem):
         raise ArgumentError(f"roofline takes a Gemm or a Conv, or the plan of one, not {problem!r}")
-    if ranker is not None and not hasattr(ranker, "seconds"):
+    if ranker is not None and not isinstance(ranker, Ranker):
         raise ArgumentError(f"ranker must be a tuning.Ranker, such as kg.load gives; not {ranker!r}")
     space = candidates(problem, target)
     work, columns = space.workload, space.columns
@@ -58,9 +59,7 @@ def roofline(problem: Problem | Plan, target: str | None = None, *, ranker: Any 
                 axes.plot(
                     *_thinned(intensity[rows], speed[rows]), marker, color=colour, ms=4, mew=0, alpha=0.7, label=name
                 )
-        label = (
-            f"{'planned' if is_planned else 'best'}: {space.config(best).id(work.family)}, {speed[best]:.4g} TFLOP/s"
-        )
+        label = f"{'planned' if is_planned else 'best'}: {space.ids[best]}, {speed[best]:.4g} TFLOP/s"
         axes.plot(intensity[best], speed[best], "*", color=VERMILION, mec=PAPER, ms=17, label=label)
         axes.set(ylim=(speed.min() / 1.4, max(top, speed.max()) * 1.6), ylabel="estimated TFLOP/s")
         axes.set_xlabel("FLOPs for each byte that the tiles load and store")

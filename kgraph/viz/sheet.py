@@ -39,11 +39,10 @@ class Sheet:
         self._drawings: list[ControlDrawing | ElementDrawing] = []
         self._shrinkage = shrinkage
 
-    def panel(self, name: str, parent: pydot.Graph | None = None) -> pydot.Subgraph:
-        parent = parent or self.picture
+    def panel(self, name: str) -> pydot.Subgraph:
         label = f"<{font(name, 12, bold=True)}>"
-        cluster = pydot.Subgraph(f"cluster_{parent.get_name()}_{name}", label=label, color=RULE, style="rounded")
-        parent.add_subgraph(cluster)
+        cluster = pydot.Subgraph(f"cluster_{name}", label=label, color=RULE, style="rounded")
+        self.picture.add_subgraph(cluster)
         return cluster
 
     def control(

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from kgraph.analysis.binding import Sizes
-from kgraph.errors import ArgumentError
+from kgraph.errors import ArgumentError, PassError
 from kgraph.graph import ops
 from kgraph.graph.kernel import KernelGraph
 from kgraph.passes import History, default_pipeline
-from kgraph.passes.base import Handle
+from kgraph.passes.base import Handle, named_dimension
 from kgraph.planning.plan import Plan
 from kgraph.planning.stage import Stage
-from kgraph.targets import target_of
+from kgraph.runtime.driver import chosen_target
 
 Subject = KernelGraph | Stage | Plan
+_MOST_LISTED = 40
 
 
 def _stage(subject: Any) -> Stage:
@@ -41,9 +42,9 @@ def program_of(subject: Subject) -> KernelGraph:
 
 
 def history_of(subject: Subject) -> History:
-    """A graph is lowered by the default pipeline."""
+    """A graph is lowered as `kg.plan` would: by the default pipeline, for its own target or else the default one."""
     if isinstance(subject, KernelGraph):
-        subject = Stage(subject, default_pipeline(target_of(subject).name))
+        subject = Stage(subject, default_pipeline(chosen_target(subject.kernel.target).name))
     return _stage(subject).history
 
 
@@ -54,6 +55,8 @@ def lowered(subject: Subject) -> KernelGraph:
 
 def sizes_of(subject: Subject, known: set[str], sizes: Sizes | None) -> dict[str, int]:
     """The caller's sizes, over those of a plan's problem."""
+    if not isinstance(sizes, Mapping | None):
+        raise ArgumentError(f"sizes must map names or symbols to ints, not {sizes!r}")
     given = {str(name): size for name, size in (sizes or {}).items()}
     for name, size in given.items():
         if name not in known:
@@ -64,11 +67,19 @@ def sizes_of(subject: Subject, known: set[str], sizes: Sizes | None) -> dict[str
     return {name: size for name, size in planned.items() if name in known and isinstance(size, int)} | given
 
 
-def chosen(handle: Handle, names: dict[int, str], what: str) -> Sequence[int]:
-    """The tags that have this name, or the one that is this tag."""
-    found = [tag for tag, name in names.items() if handle == (name if isinstance(handle, str) else tag)]
+def dimension_named(graph: KernelGraph, handle: Handle, among: Iterable[int], what: str) -> int:
+    """The first of these dimensions that has this name or tag. Outside a pass, a miss is a wrong argument."""
+    try:
+        return named_dimension(graph, handle, list(dict.fromkeys(among)), what)
+    except PassError as error:
+        raise ArgumentError(str(error)) from None
+
+
+def operations_named(handle: Handle, names: Mapping[int, str], what: str) -> list[int]:
+    """Every one that has this name or tag. Most operations have no name of their own, so `names` lends them one."""
+    found = [op for op, name in names.items() if handle == (name if isinstance(handle, str) else op)]
     if not found:
-        known = [f"{name} ({tag})" if name else str(tag) for tag, name in names.items()]
-        listing = ", ".join(known[:40]) + ", …" * (len(known) > 40)
-        raise ArgumentError(f"the graph has no {what} {handle!r}; it has {listing or 'none'}")
+        known = [f"{name} ({op})" if name else str(op) for op, name in names.items()]
+        listing = ", ".join(known[:_MOST_LISTED]) + ", …" * (len(known) > _MOST_LISTED)
+        raise ArgumentError(f"the kernel has no {what} {handle!r}; it has {listing or 'none'}")
     return found

@@ -33,7 +33,7 @@ _COLOURS = {
 _BEHIND = {"waiting": tint(PURPLE, 0.25), "holding data": tint(RULE, 0.45)}
 _PRODUCTS = (tint(GREEN, 0.7), tint(GREEN, 0.35), tint(BLUE, 0.7), tint(VERMILION, 0.7), GREY)
 _CHARACTERS = 135  # that fit along the axis
-_SHORT, _LONG = 64, 512  # a short size is a count of heads or the like, and is not walked in tiles
+_SHORT, _LONG = 64, 512  # a short size is taken to be a count, which is not walked in tiles
 _MOST_LANES = 40
 
 
@@ -45,20 +45,21 @@ class _Bar(NamedTuple):
 
 
 def timeline(
-    kernel: Subject, /, *, sizes: Sizes | None = None, latency: float = 0.0, trips: int = 12, **arguments: Any
+    kernel: Subject, /, *args: Any, sizes: Sizes | None = None, latency: float = 0.0, trips: int = 12, **keywords: Any
 ) -> Picture:
-    """What the first workgroup's threads and units do, and what each slot of each buffer holds, over time.
+    """Chart what one workgroup's threads and units do, and what each slot of its buffers holds, over modelled time.
 
     The order is the simulator's. The lengths are modelled, from the target's peak rates and a `latency`, in seconds,
     for each load from a tensor. It ends once a loop has loaded for so many `trips`. `sizes` are by default small.
-    Tensors are zero, and scalars one, unless they are among the `arguments`; lengths and indices must be.
+    Arguments are those of `kg.simulate`. Tensors of lengths or indices must be given; other tensors default to zeros,
+    and scalars to one.
     """
     if not isinstance(latency, int | float) or not 0 <= latency < 1:
         raise ArgumentError(f"latency is a number of seconds, such as 600e-9; not {latency!r}")
     if not isinstance(trips, int) or trips < 1:
         raise ArgumentError(f"trips must be a positive int, not {trips!r}")
     graph = lowered(kernel)
-    schedule, values = _simulated(kernel, graph, name_arguments(graph.kernel, (), arguments), sizes, latency, trips)
+    schedule, values = _simulated(kernel, graph, name_arguments(graph.kernel, args, keywords), sizes, latency, trips)
     events = list(schedule.events.values())
     if not any(event.unit for event in events):
         raise ArgumentError("the first workgroup does no work at these sizes")
@@ -70,10 +71,10 @@ def timeline(
         "The order is simulated. Lengths are modelled, not measured: peak rates of one multiprocessor of "
         f"{target_of(graph).name}, with {f'{latency * 1e9:g} ns of' if latency else 'no'} latency for loads. "
         "Numbers count a buffer's fillings."
-        + f" Only the first {_MOST_LANES} rows are shown."
-        * (len(lanes) > _MOST_LANES)
     ]
-    lanes = lanes[:_MOST_LANES]
+    if len(lanes) > _MOST_LANES:
+        lanes = lanes[:_MOST_LANES]
+        notes.append(f"Only the first {_MOST_LANES} rows are shown.")
     used = dict.fromkeys(bar.kind for _, _, bars in lanes for bar in bars)
     products = dict(zip((kind for kind in used if kind not in _COLOURS | _BEHIND), itertools.cycle(_PRODUCTS)))
     legend = {kind: colour for kind, colour in (products | _COLOURS | _BEHIND).items() if kind in used}
@@ -91,18 +92,17 @@ def _simulated(
     parameters = graph.kernel.parameters
     for name in (p.name for p in parameters if p.is_tensor and p.is_read and p.dtype.kind == "int"):
         if name not in given and steers(graph, name):
-            raise ArgumentError(f"{name} holds lengths or indices, so a timeline needs its array: {name}=...")
+            raise ArgumentError(f"{name} holds lengths or indices, so a timeline needs it: give it as {name}=...")
     shapes = {p.name: np.shape(given[p.name]) for p in parameters if p.is_tensor and p.name in given}
     values = _small_sizes(kernel, graph)
     values |= bind_sizes(graph.kernel, shapes, sizes_of(graph, set(values), sizes))
     arguments = {p.name: values.get(p.name, 1) for p in parameters if not p.is_tensor} | given
-    return Schedule(
-        graph, arguments | {name: np.asarray(given[name]) for name in shapes}, values, latency, trips
-    ), values
+    arguments |= {name: np.asarray(given[name]) for name in shapes}
+    return Schedule(graph, arguments, values, latency, trips), values
 
 
 def _small_sizes(kernel: Subject, graph: KernelGraph) -> dict[str, int]:
-    """Long sizes are made equal, so that a causal mask leaves the first workgroup all its trips."""
+    """Long sizes are made equal, so that a loop whose bound compares two of them keeps its trips."""
     sizes = example_sizes([program_of(kernel), graph])
     planned, longest = sizes_of(kernel, set(sizes), None), max(_LONG, 2 * max(sizes.values()))
     for name, size in sizes.items():
@@ -157,9 +157,8 @@ def _unit_lanes(graph: KernelGraph, events: list[Event]) -> dict[str, list[_Bar]
     for event in sorted(events, key=lambda event: (event.unit == "matrix", -event.threads.start)):
         if event.unit and event.is_asynchronous:
             waves = _group_name(graph, event.threads).rpartition(", ")[2]
-            lanes[f"products of {waves}" if event.unit == "matrix" else "transfers in flight"].append(
-                _bar(graph, event)
-            )
+            name = f"products of {waves}" if event.unit == "matrix" else "transfers in flight"
+            lanes[name].append(_bar(graph, event))
     return {name: _merged(bars) for name, bars in lanes.items()}
 
 
