@@ -15,7 +15,7 @@ from kgraph.export.binding import Binding
 from kgraph.export.dialects import DIALECTS, build_command
 from kgraph.export.harness import HEADERS, harness
 from kgraph.export.launcher import Launcher
-from kgraph.export.trials import plan_trials
+from kgraph.export.sizing import plan_trials
 from kgraph.planning.plan import Plan
 from kgraph.targets import target_of
 
@@ -34,8 +34,8 @@ def export_source(
     target, *others = dict.fromkeys(target_of(stage.graph) for stage in binding.stages)
     if others:
         raise ArgumentError(f"one file cannot hold kernels for both {target.name} and {others[0].name}")
-    dialect = DIALECTS[target.language]
-    file = _plain(Path(path).name if path else plan._interface.signature.name + dialect.suffix)
+    dialect, name = DIALECTS[target.language], plan._interface.signature.name
+    file = _plain(Path(path).name if path else name + dialect.suffix)
     namespace = binding.source.identifier(f"kgraph_{Path(file).stem}")
     printed = [
         print_kernel(stage.graph, f"{namespace.removeprefix('kgraph_')[:40]}_{number}_{stage.graph.kernel.name}")
@@ -46,7 +46,7 @@ def export_source(
     launcher = Launcher(binding, dialect, kernels)
     has_maps = any(stage._built().arguments.tensor_maps for stage in binding.stages)
     head = [
-        f"{_plain(plan.id or plan._interface.signature.name)} for {target.name}, exported by kgraph. Build it with:",
+        f"{_plain(plan.id or name)} for {target.name}, exported by kgraph. Build it with {dialect.toolkit}:",
         "",
         f"  {build_command(target, file)} {f'-o {namespace}' if main else '-c'}",
         "",

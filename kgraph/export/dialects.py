@@ -11,6 +11,7 @@ from kgraph.targets.records import Target
 
 class Dialect(NamedTuple):
     prefix: str  # of the runtime's names
+    toolkit: str  # what to install, to build a file
     suffix: str
     header: str
     dynamic_shared: bool  # a launch says how much shared memory the kernel has
@@ -22,11 +23,10 @@ class Dialect(NamedTuple):
         return re.sub(r"\bgpu([A-Z]\w+)", lambda match: self.prefix + self.renamed.get(match[1], match[1]), text)
 
 
+_HIP_NAMES = {"DevAttrMultiProcessorCount": "DeviceAttributeMultiprocessorCount"}
 DIALECTS = {
-    "cuda": Dialect("cuda", ".cu", "cuda_runtime.h", True, {}),
-    "hip": Dialect(
-        "hip", ".hip", "hip/hip_runtime.h", False, {"DevAttrMultiProcessorCount": "DeviceAttributeMultiprocessorCount"}
-    ),
+    "cuda": Dialect("cuda", "the CUDA Toolkit", ".cu", "cuda_runtime.h", True, {}),
+    "hip": Dialect("hip", "ROCm", ".hip", "hip/hip_runtime.h", False, _HIP_NAMES),
 }
 
 

@@ -58,10 +58,8 @@ class Cells(Tensor):
         self.spend(offsets.size)
         if not self.parameter.is_written:
             return self.initial(offsets)
-        written = self.written[offsets]
-        return (
-            self._stored[offsets] if written.all() else np.where(written, self._stored[offsets], self.initial(offsets))
-        )
+        written, stored = self.written[offsets], self._stored[offsets]
+        return stored if written.all() else np.where(written, stored, self.initial(offsets))
 
     def __setitem__(self, offsets: np.ndarray, values: np.ndarray) -> None:
         self.spend(offsets.size)

@@ -1,33 +1,31 @@
-"""What an exported main runs: sizes, inputs, and samples of the results that the simulator gives for them."""
+"""One call that an exported main makes: its inputs, and samples of the results that the simulator gives for them."""
 
 from __future__ import annotations
 
-import numbers
 import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
-from kgraph.analysis.binding import Sizes, checked_scalar, value_of
+from kgraph.analysis.binding import checked_scalar, value_of
 from kgraph.dtypes import ARITHMETIC, DType
 from kgraph.errors import ArgumentError, LimitError
 from kgraph.export.binding import Binding, Tensor
-from kgraph.export.reference import Cells, TooLarge, extent, simulate
+from kgraph.export.reference import Cells, extent, simulate
 from kgraph.graph.evaluate import evaluate
 from kgraph.graph.expr import as_expr
-from kgraph.graph.indexing import graph_symbols, stride_symbols, symbols_of
+from kgraph.graph.indexing import graph_symbols, stride_symbols
 from kgraph.graph.kernel import KernelGraph
-from kgraph.graph.parameters import MULTIPROCESSORS, WIDEST_ACCESS, Access
+from kgraph.graph.parameters import MULTIPROCESSORS, Access
 from kgraph.planning.stage import Stage
-from kgraph.sim.examples import example_sizes, steers
+from kgraph.sim.examples import steers
 from kgraph.sim.orders import tolerance
 from kgraph.targets import target_of
 
-_USUAL_SIZE, _USUAL_FLOAT = 256, 0.75  # not 1, so that a factor that is lost shows
+_USUAL_FLOAT = 0.75  # not 1, so that a factor that is lost shows
 _CHOICES, _SAMPLES, _MAX_GIVEN = 64, 2048, 2**20
 # Matrix units truncate their sums, and keep few bits of those of 8-bit products.
 _LEAST_SLACK, _EIGHT_BIT_SLACK = 1e-3, 2e-2
@@ -69,7 +67,7 @@ def _hash(offsets: np.ndarray, seed: int) -> np.ndarray:
     return (x ^ x >> 13) * np.uint32(0xC2B2AE3D) >> 16
 
 
-def _reference(stage: Stage) -> KernelGraph:
+def reference_graph(stage: Stage) -> KernelGraph:
     """The graph as it was built, unless an edit has made that another kernel."""
     return stage.graph if stage._is_edited else stage._built_program()
 
@@ -79,7 +77,7 @@ class Trial:
 
     def __init__(self, binding: Binding, sizes: Mapping[str, int], inputs: Mapping[str, Any]) -> None:
         self.binding, self.method = binding, "too large to simulate, so no value is compared"
-        self._graphs = {stage: _reference(stage) for stage in binding.stages}
+        self._graphs = {stage: reference_graph(stage) for stage in binding.stages}
         self.values: dict[str, Any] = {MULTIPROCESSORS: target_of(binding.stages[0].graph).multiprocessors}
         self.values |= {variable.data: sizes[name] for name, variable in binding.sizes.items()}
         for scalar in (p for p in binding.parameters if not p.is_tensor):
@@ -182,64 +180,11 @@ class Trial:
 
 
 def _laid_out(name: str, given: Any, dtype: DType, shape: list[int], strides: list[int]) -> np.ndarray:
-    array = np.asarray(given)
-    if list(array.shape) != shape or not np.can_cast(
-        array.dtype, np.int64 if dtype.kind == "int" else float, "same_kind"
-    ):
+    array, widest = np.asarray(given), np.int64 if dtype.kind == "int" else np.float64
+    if list(array.shape) != shape or not np.can_cast(array.dtype, widest, "same_kind"):
         raise ArgumentError(f"{name} must be {dtype} {shape}, not {array.dtype} {list(array.shape)}")
     if (length := extent(shape, strides)) > _MAX_GIVEN:
         raise LimitError(f"{name} has {length:,} elements; an input that is written into main may have {_MAX_GIVEN:,}")
     memory = np.zeros(length, dtype.numpy)
     np.lib.stride_tricks.as_strided(memory, shape, [stride * dtype.bytes for stride in strides])[...] = array
     return memory
-
-
-def plan_trials(binding: Binding, sizes: Sizes, inputs: Mapping[str, Any]) -> list[Trial]:
-    """The last is at the plan's own sizes. If that is too large to simulate, one at small sizes comes first."""
-    takes = [p.name for p in binding.parameters if p.access is not Access.OUT]
-    if unknown := [name for name in inputs if name not in takes]:
-        raise ArgumentError(f"the plan has no input {unknown[0]}; it has {', '.join(takes) or 'none'}")
-    full = Trial(binding, _chosen_sizes(binding, sizes, inputs), inputs)
-    with suppress(TooLarge):
-        full.sample()
-        return [full]
-    if tables := [name for name in inputs if name in binding.tensors]:
-        raise LimitError(
-            f"the plan is too large to simulate, and {tables[0]} fixes its sizes; export a smaller problem"
-        )
-    for smaller in _smaller_sizes(full):
-        with suppress(TooLarge):
-            small = Trial(Binding(binding.plan, smaller), {}, inputs)
-            small.sample()
-            for array, twin in zip(full.arrays, small.arrays, strict=True):
-                array.complete &= twin.complete
-            return [small, full]
-    raise LimitError("the plan is too large to simulate, even with its sizes cut; export it without main")
-
-
-def _chosen_sizes(binding: Binding, sizes: Sizes, inputs: Mapping[str, Any]) -> dict[str, int]:
-    """Those that are given, then those that the inputs' shapes give, and then small ones."""
-    chosen = {str(name): value for name, value in sizes.items()}
-    for name, value in chosen.items():
-        if name not in binding.sizes:
-            raise ArgumentError(f"the plan leaves no size {name} open; it leaves {', '.join(binding.sizes) or 'none'}")
-        if not isinstance(value, numbers.Integral):
-            raise ArgumentError(f"{name} must be an integer, not {value!r}")
-    tensors = [(binding.tensors[name].shape, np.shape(x)) for name, x in inputs.items() if name in binding.tensors]
-    lengths = {size: length for pair in tensors for size, length in zip(*pair, strict=False)}
-    stage = binding.stages[0]
-    usual = {} if binding.plan.problem else example_sizes([_reference(stage), stage.graph])
-    return {
-        name: int(chosen.get(name, lengths.get(size, usual.get(name, _USUAL_SIZE))))
-        for name, size in binding.sizes.items()
-    }
-
-
-def _smaller_sizes(full: Trial) -> Iterator[dict[str, int]]:
-    """Long axes are cut first, and keep their remainders. Few multiprocessors make persistent kernels loop."""
-    sizes = {name: full.number(value) for name, value in full.binding.symbols().items()} | {MULTIPROCESSORS: 3}
-    shapes = [parameter.shape for parameter in full.binding.parameters]
-    batches = symbols_of(*(s for shape in shapes for s in shape[:1])) - symbols_of(*(s for x in shapes for s in x[1:]))
-    for longest, batch in ((528, None), (528, 2), (272, 2), (144, 1)):
-        cut = {name: min(size, longest + size % WIDEST_ACCESS) for name, size in sizes.items()}
-        yield cut | {name: min(cut[name], batch) for name in batches if batch}
