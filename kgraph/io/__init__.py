@@ -41,20 +41,29 @@ _FORMATS = {
 
 
 @collector_paused()
-def save(thing: Any, path: str | PathLike[str]) -> None:
-    """Write a graph, a pipeline, a plan, a selection library or a ranker. If that fails, an older file stays whole."""
-    name = next((name for name, known in _FORMATS.items() if isinstance(thing, known.kind)), None)
+def save(value: Any, path: str | PathLike[str]) -> None:
+    """Write a graph, a pipeline, a plan, a selection library or a ranker to a JSON file.
+
+    If that fails, an older file stays whole.
+    """
+    name = next((name for name, known in _FORMATS.items() if isinstance(value, known.kind)), None)
     if name is None:
         kinds = ", ".join(known.kind.__name__ for known in _FORMATS.values())
-        raise ArgumentError(f"kg.save takes one of {kinds}, and then a path; not {type(thing).__name__}")
+        raise ArgumentError(f"kg.save takes one of {kinds}, and then a path; not {type(value).__name__}")
     with within(f"cannot save {path}"):
-        body = _FORMATS[name].encode(thing)
+        body = _FORMATS[name].encode(value)
     write_json(path, {"format": name, "version": _FORMATS[name].version, **body})
 
 
 @collector_paused()
 def load(path: str | PathLike[str], *, passes: Iterable[Callable[..., KernelGraph]] = ()) -> Any:
-    """Read what `save` wrote. `passes` are your own passes, if a saved pipeline has any."""
+    """Read the graph, pipeline, plan, selection library or ranker that `kg.save` wrote. Nothing in the file is run.
+
+    `passes` are your own passes, if a saved pipeline has any.
+    """
+    own: list[Any] = list(passes) if isinstance(passes, Iterable) else [None]
+    if not all(hasattr(run, "__name__") for run in own):
+        raise ArgumentError(f"passes must be a list of your own passes, not {passes!r}")
     document = read_json(path)
     with within(path):
         body = dict(expect(dict, document))
@@ -65,4 +74,4 @@ def load(path: str | PathLike[str], *, passes: Iterable[Callable[..., KernelGrap
         if not 1 <= version <= known.version:
             advice = "; upgrade kgraph-toolkit" * (version > known.version)
             raise FormatError(f"it is version {version} of {name}, and this kgraph reads up to {known.version}{advice}")
-        return known.decode(body, {run.__name__: run for run in passes})
+        return known.decode(body, {run.__name__: run for run in own})

@@ -25,10 +25,8 @@ _NAMES = {
 T = TypeVar("T")
 
 
-class _Placed(FormatError):
-    def __init__(self, place: str, cause: str) -> None:
-        super().__init__(f"{place}: {cause}")
-        self.place, self.cause = place, cause
+class _PlacedFormatError(FormatError):
+    """Its message starts with a place, to which the places around it are joined by >."""
 
 
 @contextmanager
@@ -36,12 +34,12 @@ def within(place: object) -> Iterator[None]:
     """Add `place` to the front of the place that an error names."""
     try:
         yield
-    except _Placed as error:
-        raise _Placed(f"{place} > {error.place}", error.cause) from None
+    except _PlacedFormatError as error:
+        raise _PlacedFormatError(f"{place} > {error}") from None
     except KGraphError as error:
-        raise _Placed(str(place), str(error)) from None
+        raise _PlacedFormatError(f"{place}: {error}") from None
     except RecursionError:
-        raise _Placed(str(place), "it is nested too deeply") from None
+        raise _PlacedFormatError(f"{place}: it is nested too deeply") from None
 
 
 def expect(kind: type[T], value: Any) -> T:
@@ -73,9 +71,9 @@ def read_json(path: str | PathLike[str]) -> Any:
         except json.JSONDecodeError as error:
             cut_short = error.pos >= len(error.doc.rstrip()) or error.msg.startswith("Unterminated")
             cause = "the file ends too soon" if cut_short else f"this is not JSON ({error.msg})"
-            raise _Placed(f"line {error.lineno}, column {error.colno}", cause) from None
+            raise _PlacedFormatError(f"line {error.lineno}, column {error.colno}: {cause}") from None
         except UnicodeDecodeError as error:
-            raise _Placed(f"byte {error.start}", "this is not UTF-8 text") from None
+            raise _PlacedFormatError(f"byte {error.start}: this is not UTF-8 text") from None
         except ValueError:
             raise FormatError("a number has too many digits") from None
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any
+
+import numpy as np
 
 from kgraph import passes
 from kgraph.errors import FormatError, PassError
@@ -34,7 +37,8 @@ def _encode_option(step: Step, name: str, value: Any) -> Any:
         return encode(Mapping[str, Storage] | None, value)
     if isinstance(value, tuple | list):
         return [_encode_option(step, name, item) for item in value]
-    if value is None or isinstance(value, int | str) or (isinstance(value, float) and value - value == 0):
+    value = value.item() if isinstance(value, np.generic) else value
+    if value is None or isinstance(value, int | str) or (isinstance(value, float) and math.isfinite(value)):
         return value
     raise FormatError(f"the option {name}={reprlib.repr(value)} is not a finite number, a string or a list of those")
 
