@@ -7,69 +7,91 @@ import programs
 import pytest
 
 import kgraph as kg
+from kgraph.cli import main
 
 
-def kgraph(*arguments):
-    return subprocess.run([sys.executable, "-m", "kgraph", *map(str, arguments)], capture_output=True, text=True)
+@pytest.fixture
+def kgraph(monkeypatch, capsys):
+    """Runs a command in this process, which saves seconds of imports for each."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["kgraph", *map(str, arguments)])
+        monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # typer replaces it
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return subprocess.CompletedProcess(arguments, stopped.value.code, *capsys.readouterr())
+
+    return run
 
 
-def test_gemm_runs_checks_and_writes_its_files(tmp_path):
-    source, picture = tmp_path / "gemm.cu", tmp_path / "gemm.dot"
-    done = kgraph(
-        "gemm", 100, 72, 40, "--layout", "crc", "--batch", 2, "--json", "--source", source, "--picture", picture
-    )
+def test_help_lists_the_commands_and_loads_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "kgraph", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "gemm" in done.stdout and "report" in done.stdout and "typer" in loaded
+    assert not {"sympy", "numpy", "networkx", "pydot", "matplotlib", "yaml", "torch", "cuda"} & loaded
+
+
+def test_gemm_runs_and_checks(kgraph):
+    done = kgraph("gemm", 100, 72, 40, "--layout", "crc", "--batch", 2, "--json")
     run = json.loads(done.stdout)["run"]
     assert done.returncode == 0 and run["correct"] and 0 < run["relative_error"] < 4e-3
-    assert "wgmma" in source.read_text() and "Multiply" in picture.read_text()
 
 
 @pytest.mark.parametrize("arguments", [(0, 3, 5), (3, 5, 0, "--dtype", "float32")])
-def test_empty_problems(arguments):
+def test_empty_problems(kgraph, arguments):
     assert "correct" in kgraph("gemm", *arguments).stdout
 
 
-def test_any_size_can_be_planned():
+def test_any_size_can_be_planned(kgraph):
     assert "tile 128 x 256 x 64" in kgraph("gemm", 10**6, 10**6, 10**6, "--no-run").stdout
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("line", "message"),
     [
-        (("gemm", 8, 8, 8, "--dtype", "int4"), "unsupported dtype"),
-        (("gemm", 10**6, 10**6, 10**6), "--no-run"),
-        (("gemm", 8, 8, 8, "--tile", 128, 256, 512), "shared memory"),
-        (("bench", "everything"), "choose from"),
+        ("gemm 8 8 8 --dtype int4", "unsupported dtype"),
+        ("gemm 1000000 1000000 1000000", "--no-run"),
+        ("gemm 8 8 8 --tile 128 256 512", "shared memory"),
+        ("attention 1 1 8 64 --causal --mask bottom_right", "cannot go with"),
+        ("attention 1 1 8 64 --window 2 2 --mask no_mask", "cannot go with"),
+        ("bench everything", "choose from"),
     ],
 )
-def test_errors_are_messages(arguments, message):
-    done = kgraph(*arguments)
-    assert done.returncode == 2 and message in done.stderr and "Traceback" not in done.stderr
-
-
-def test_help_loads_nothing_heavy():
-    code = "import sys, kgraph.cli; print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"sympy", "numpy", "networkx", "torch", "cuda"} & set(loaded)
+def test_errors_are_messages(kgraph, line, message):
+    done = kgraph(*line.split())
+    assert done.returncode == 2 and done.stderr.startswith("error: ") and message in done.stderr
 
 
 @pytest.mark.parametrize(
-    "options", [("--causal",), ("--kv-heads", 1, "--kv-length", 90, "--window", 20, 3, "--num-splits", 2)]
+    "options", ["--causal", "--kv-heads 1 --kv-length 90 --window 20 3 --num-splits 2 --dtype f16"]
 )
-def test_attention_prints_its_plan_and_runs_it(options):
-    done = kgraph("attention", 1, 2, 70, 64, *options)
+def test_attention_prints_its_plan_and_runs_it(kgraph, options):
+    done = kgraph("attention", 1, 2, 70, 64, *options.split())
     assert done.returncode == 0 and "runner-up" in done.stdout and "correct" in done.stdout
 
 
-def test_a_saved_plan_is_checked_analysed_and_emitted(tmp_path):
+def test_a_saved_plan_is_checked_analysed_and_emitted(kgraph, tmp_path):
     saved = tmp_path / "gemm.json"
     kgraph("gemm", 4096, 4096, 4096, "--tile", 64, 64, 64, "--no-run", "--save", saved)
     assert "no race" in kgraph("check", saved).stdout
     (report,) = json.loads(kgraph("analyze", saved, "--size", "K=64", "--json").stdout)
     assert report["totals"]["flops"] == 2 * 4096 * 4096 * 64
-    assert "cudaError_t launch(const void* a, const void* b, void* out" in kgraph("emit", saved).stdout
+    source = kgraph("emit", saved).stdout
+    assert "wgmma" in source and "cudaError_t launch(const void* a, const void* b, void* out" in source
 
 
-def test_check_names_the_pass_and_fails(tmp_path):
+def test_stages_are_numbered_as_the_plan_numbers_them(kgraph, tmp_path):
+    saved = tmp_path / "gemm.json"
+    kgraph("gemm", 64, 16, 256, "--tile", 64, 16, 64, "--split-k", 2, "--no-run", "--save", saved)
+    saved.write_text(saved.read_text().replace('"launch":', '"implicit": true, "launch":', 1))
+    (stage,) = kg.load(saved).stages
+    assert len(json.loads(kgraph("analyze", saved, "--json").stdout)) == 2
+    assert json.loads(kgraph("analyze", saved, "--stage", 0, "--json").stdout)[0]["name"] == stage.graph.kernel.name
+    assert "no stage 1; it has 1" in kgraph("analyze", saved, "--stage", 1).stderr
+
+
+def test_check_names_the_pass_and_fails(kgraph, tmp_path):
     graph, pipeline, x = tmp_path / "graph.json", tmp_path / "pipeline.json", tmp_path / "x.npy"
     kg.save(programs.transpose(), graph)
     kg.save(kg.passes.default_pipeline().without("insert_barriers"), pipeline)

@@ -122,6 +122,9 @@ def test_a_saved_graph_with_a_table_and_awkward_names(tmp_path, capfd):
     np.save(table, [6, 0, 3, 3])
     with pytest.raises(kg.KGraphError, match=r"workspace holds lengths or indices.*--input workspace="):
         files.emit(saved, output=file, main=True)
+    np.save(wide := tmp_path / "wide.npy", [2**32])
+    with pytest.raises(kg.KGraphError, match="do not fit in i32"):
+        files.emit(saved, output=file, main=True, inputs=[f"workspace={wide}"])
     files.emit(saved, output=file, main=True, size=["stream=7"], inputs=[f"workspace={table}", "refusal=-3"])
     assert MockGpu(kg.plan(gather), file).call() == 0
     assert re.search(r"\[7, 32\].* y \[4, 32\].* = -3.0", capfd.readouterr().out)

@@ -275,6 +275,7 @@ def test_the_draw_command(tmp_path):
         ("--kind pie", r"choose from graph, diff"),
         ("--kind diff", r"needs --after"),
         ("--of a", r"goes only with --kind address"),
+        ("--kind stages --stage 0", r"goes only with --kind graph"),
         ("--stage 2", r"no stage 2"),
     ):
         assert re.search(expected, draw(*options.split()))

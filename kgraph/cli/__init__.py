@@ -17,9 +17,8 @@ from kgraph.cli.train import train
 from kgraph.cli.tune import tune
 from kgraph.errors import KGraphError
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.callback()(lambda: None)
-app.info.help = "Plan, check and run GPU kernels as graphs."
+_HELP = "Plan, check and run GPU kernels as graphs."
+app = typer.Typer(help=_HELP, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (gemm, conv, attention, select, tune, train, check, analyze, emit, draw, report, bench):
     app.command(context_settings=SETTINGS if command is conv else None)(command)
 

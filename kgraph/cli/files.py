@@ -3,37 +3,34 @@
 from __future__ import annotations
 
 import json
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Exit, Option
+from typer import Exit, Option
 
-File = Annotated[Path, Argument(help="A graph or a plan, as kg.save wrote it.")]
-PipelineFile = Annotated[Path | None, Option(help="Lower the tile program with this saved pipeline.")]
-SizeOptions = Annotated[list[str] | None, Option("--size", metavar="NAME=N", help="A symbol's value.")]
-InputOptions = Annotated[
-    list[str] | None, Option("--input", metavar="NAME=X", help="A .npy file for a tensor, or a scalar's value.")
-]
-StageNumber = Annotated[int | None, Option("--stage", help="Only this stage of a plan, counting from 0.")]
-TargetName = Annotated[str | None, Option(help="The hardware to lower a tile-level graph for.")]
-AsJson = Annotated[bool, Option("--json", help="Print the report as JSON.")]
+from kgraph.cli.options import AsJson, InputOptions, LoweringTarget, PipelineFile, SavedFile, SizeOptions, StageNumber
+
+if TYPE_CHECKING:
+    from kgraph.analysis.report import Analysis
 
 
 def check(
-    file: File,
+    file: SavedFile,
     pipeline: PipelineFile = None,
     stage: StageNumber = None,
     size: SizeOptions = None,
     inputs: InputOptions = None,
-    orders: Annotated[int, Option(help="How many shuffled orders to run, besides program order.")] = 1,
-    target: TargetName = None,
+    orders: Annotated[int, Option(min=0, help="How many shuffled orders to run, besides program order.")] = 1,
+    target: LoweringTarget = None,
     as_json: AsJson = False,
 ) -> None:
     """Look for races and bad accesses, on small random inputs. A tile program is checked after each pass."""
-    from kgraph.cli.saved import Saved, check_stage, read_inputs, read_sizes
+    from kgraph.cli.saved import Saved, read_inputs, read_sizes
+    from kgraph.cli.verdicts import check_stage
 
     saved = Saved(file, pipeline, stage, target)
-    sizes, given = read_sizes(size or (), saved.symbols()), read_inputs(inputs or (), saved.stages)
+    sizes, given = read_sizes(size, saved.symbols()), read_inputs(inputs, saved.stages)
     verdicts = [check_stage(saved, each, given, sizes, orders) for each in saved.stages]
     print(json.dumps([vars(verdict) for verdict in verdicts], indent=2) if as_json else "\n".join(map(str, verdicts)))
     if any(verdict.faults for verdict in verdicts):
@@ -41,34 +38,46 @@ def check(
 
 
 def analyze(
-    file: File,
+    file: SavedFile,
     pipeline: PipelineFile = None,
     stage: StageNumber = None,
     size: SizeOptions = None,
-    target: TargetName = None,
+    target: LoweringTarget = None,
     as_json: AsJson = False,
 ) -> None:
     """Print FLOPs, bytes, registers, occupancy, the roofline, and each access's conflicts and coalescing."""
     from kgraph.analysis.report import analyze_kernel, size_names
-    from kgraph.cli.saved import Saved, analysis_record, read_sizes
+    from kgraph.cli.saved import Saved, read_sizes
 
     saved = Saved(file, pipeline, stage, target)
-    sizes = saved.sizes | read_sizes(size or (), saved.symbols())
+    sizes = saved.sizes | read_sizes(size, saved.symbols())
     reports = [
         analyze_kernel(each.graph, {name: sizes[name] for name in size_names(each.graph) & sizes.keys()})
         for each in saved.stages
     ]
-    print(json.dumps(list(map(analysis_record, reports)), indent=2) if as_json else "\n\n".join(map(str, reports)))
+    print(json.dumps(list(map(_analysis_record, reports)), indent=2) if as_json else "\n\n".join(map(str, reports)))
+
+
+def _analysis_record(analysis: Analysis) -> dict[str, Any]:
+    def amounts(costs: Any, show: type) -> dict[str, Any]:
+        flops: dict[str, Any] = {name: show(getattr(costs, name)) for name in ("flops", "matrix_flops", "vector_flops")}
+        return flops | {name: {k: show(x) for k, x in getattr(costs, name).items()} for name in ("bytes", "intensity")}
+
+    record: dict[str, Any] = asdict(analysis) | {"formulas": amounts(analysis.formulas, str)}
+    record["totals"] = analysis.totals and amounts(analysis.totals, float)
+    for row, access in zip(record["accesses"], analysis.accesses, strict=True):
+        row |= {"bank_conflicts": access.bank_conflicts, "efficiency": access.efficiency}
+    return record
 
 
 def emit(
-    file: File,
+    file: SavedFile,
     pipeline: PipelineFile = None,
     stage: StageNumber = None,
     output: Annotated[
         Path | None, Option("--output", "-o", help="Write the source here, and not to the screen.")
     ] = None,
-    target: TargetName = None,
+    target: LoweringTarget = None,
     main: Annotated[
         bool, Option("--main", help="Add a main that checks and times the kernels, at --size and with --input.")
     ] = False,
@@ -82,8 +91,8 @@ def emit(
     from kgraph.files import write_atomically
 
     saved = Saved(file, pipeline, stage, target)
-    sizes = read_sizes(size or (), saved.symbols() | Binding(saved.plan).sizes.keys())
-    source = export_source(saved.plan, output, main, sizes, read_inputs(inputs or (), saved.stages))
+    sizes = read_sizes(size, saved.symbols() | Binding(saved.plan).sizes.keys())
+    source = export_source(saved.plan, output, main, sizes, read_inputs(inputs, saved.stages))
     if output:
         write_atomically(output, source)
     else:

@@ -5,6 +5,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from kgraph.cli.options import AsJson, Run, SavePlan, Target
+
 
 def gemm(
     m: Annotated[int, Argument(help="Rows of A and of the result.")],
@@ -22,39 +24,21 @@ def gemm(
     ] = None,
     library: Annotated[Path | None, Option(help="Consult this saved selection library first.")] = None,
     ranker: Annotated[Path | None, Option(help="Rank with this trained ranker.")] = None,
-    target: Annotated[str | None, Option(help="The hardware to plan for.")] = None,
-    source: Annotated[Path | None, Option(help="Write the kernel's source to this file.")] = None,
-    picture: Annotated[Path | None, Option(help="Draw the lowered graph: .svg, .png, .pdf or .dot.")] = None,
-    save: Annotated[Path | None, Option(help="Write the plan to this file, for check, analyze and emit.")] = None,
-    run: Annotated[bool, Option(help="With --no-run, only plan and write files.")] = True,
-    as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
+    target: Target = None,
+    save: SavePlan = None,
+    run: Run = True,
+    as_json: AsJson = False,
 ) -> None:
     """Plan a GEMM, run it on the GPU or else in the simulator, and check it against a reference."""
     import kgraph as kg
     from kgraph.cli.trial import report, try_gemm
-    from kgraph.files import write_atomically
 
     problem = kg.Gemm(m, n, k, dtype, layout, batch=batch)
-    consulted: dict[str, Any] = {
-        name: path and kg.load(path) for name, path in (("library", library), ("ranker", ranker))
-    }
-    plan = kg.plan(
-        problem,
-        target,
-        tile=tile,
-        num_stages=num_stages,
-        split_k=split_k,
-        instruction=instruction,
-        id=identifier,
-        **consulted,
-    )
-    (product,) = [stage for stage in plan.stages if stage.name == "gemm"]
+    choices: dict[str, Any] = {"tile": tile, "num_stages": num_stages, "split_k": split_k, "instruction": instruction}
+    choices |= {"id": identifier, "library": library and kg.load(library), "ranker": ranker and kg.load(ranker)}
+    plan = kg.plan(problem, target, **choices)
     if save:
         kg.save(plan, save)
-    if picture:
-        product.graph.draw(picture)
-    if source:
-        write_atomically(source, product.source())
     described = {"m": m, "n": n, "k": k, "batch": batch, "dtype": problem.dtype, "layout": problem.layout}
     heading = f"GEMM {f'{batch} x ' * (batch != 1)}{m} x {n} x {k}, {problem.dtype}, layout {problem.layout}"
     report(described, heading, plan, try_gemm(problem, plan) if run else None, as_json)

@@ -5,23 +5,28 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
-from kgraph.cli.files import File, PipelineFile, SizeOptions, StageNumber, TargetName
+from kgraph.cli.options import LoweringTarget, PipelineFile, SavedFile, SizeOptions, StageNumber
 from kgraph.errors import ArgumentError
 
-_KINDS = ("graph", "diff", "address", "layout", "banks", "timeline", "tiles", "stages", "roofline")
-_OPTIONS = {
-    "--part": ("graph", "diff"),
-    "--collapse": ("graph",),
-    "--after": ("graph", "diff", "address", "layout"),
-    "--of": ("address", "layout", "banks"),
-    "--size": ("timeline", "tiles"),
+# The options that each kind of picture takes, and the one that it needs.
+_KINDS = {
+    "graph": ("--stage", "--after", "--part", "--collapse"),
+    "diff": ("--stage", "--after", "--part"),
+    "address": ("--stage", "--after", "--of"),
+    "layout": ("--stage", "--after", "--of"),
+    "banks": ("--stage", "--of"),
+    "timeline": ("--stage", "--size"),
+    "tiles": ("--stage", "--size"),
+    "stages": (),
+    "roofline": (),
 }
+_NEEDED = {"diff": "--after", "address": "--of"}
 
 
 def draw(
-    file: File,
+    file: Annotated[Path, Argument(help="A graph, a plan or a selection library, as kg.save wrote it.")],
     output: Annotated[Path, Option("--output", "-o", help="A .svg, .png, .pdf or .dot file.")],
     kind: Annotated[str, Option(help=f"One of {', '.join(_KINDS)}: the functions of kg.viz.")] = "graph",
     stage: Annotated[int | None, Option(help="This stage of a plan, and not its main one.")] = None,
@@ -34,26 +39,27 @@ def draw(
     size: SizeOptions = None,
 ) -> None:
     """Draw a saved graph, plan or selection library."""
-    from kgraph import viz
+    from kgraph import Plan, viz
     from kgraph.analysis.report import size_names
-    from kgraph.cli.saved import read_sizes
+    from kgraph.cli.saved import as_kernels, numbered, read_sizes
     from kgraph.io import load
     from kgraph.planning.selection import Library
     from kgraph.viz.subjects import history_of, lowered
 
-    if kind not in _KINDS:
-        raise ArgumentError(f"there is no kind {kind!r}; choose from {', '.join(_KINDS)}")
-    given = {"--part": part, "--collapse": collapse, "--after": after, "--of": of, "--size": size}
-    for flag in (flag for flag, value in given.items() if value and kind not in _OPTIONS[flag]):
-        raise ArgumentError(f"{flag} goes only with --kind {' or '.join(_OPTIONS[flag])}")
-    if needed := {"diff": "" if after else "--after", "address": "" if of else "--of"}.get(kind):
-        raise ArgumentError(f"--kind {kind} needs {needed}")
+    values = {"--stage": stage, "--after": after, "--part": part, "--collapse": collapse, "--of": of, "--size": size}
+    given = [flag for flag, value in values.items() if value or value == 0]
+    _check_options(kind, given)
     loaded = load(file)
-    if isinstance(loaded, Library) and kind == "graph":
+    if isinstance(loaded, Library):
+        if kind != "graph" or given:
+            raise ArgumentError(f"{file} holds a selection library, which is drawn with no option but --output")
         return loaded.draw(output)
-    subject, handle = _subject(file, loaded, stage), _handle(of) if of else None
+    subject: Any = as_kernels(file, loaded)
+    if stage is not None:
+        subject = numbered(subject.stages if isinstance(subject, Plan) else [subject], stage)
     if after and kind != "diff":
         subject = history_of(subject)[after]
+    handle = _handle(of) if of else None
     sizes = read_sizes(size, size_names(lowered(subject))) if size else None
     pictures: dict[str, Any] = {
         "graph": lambda: viz.graph(subject, part, collapse=map(_handle, collapse or ())),
@@ -69,32 +75,32 @@ def draw(
     pictures[kind]().save(output)
 
 
+def _check_options(kind: str, given: list[str]) -> None:
+    if kind not in _KINDS:
+        raise ArgumentError(f"there is no kind {kind!r}; choose from {', '.join(_KINDS)}")
+    for flag in given:
+        if flag not in _KINDS[kind]:
+            kinds = [other for other, flags in _KINDS.items() if flag in flags]
+            raise ArgumentError(f"{flag} goes only with --kind {' or '.join(kinds)}")
+    if kind in _NEEDED and _NEEDED[kind] not in given:
+        raise ArgumentError(f"--kind {kind} needs {_NEEDED[kind]}")
+
+
 def _handle(text: str) -> str | int:
     return int(text) if text.isdecimal() and len(text) < 19 else text
 
 
-def _subject(file: Path, loaded: Any, stage: int | None) -> Any:
-    from kgraph import KernelGraph, Plan
-
-    if not isinstance(loaded, KernelGraph | Plan):
-        raise ArgumentError(f"{file} holds neither a graph nor a plan")
-    stages = loaded.stages if isinstance(loaded, Plan) else [loaded]
-    if stage is not None and stage not in range(len(stages)):
-        raise ArgumentError(f"there is no stage {stage}; it has {len(stages)}, counting from 0")
-    return loaded if stage is None else stages[stage]
-
-
 def report(
-    file: File,
+    file: SavedFile,
     output: Annotated[Path | None, Option("--output", "-o", help="By default, the file's name with .html.")] = None,
     pipeline: PipelineFile = None,
     stage: StageNumber = None,
-    target: TargetName = None,
+    target: LoweringTarget = None,
     size: SizeOptions = None,
 ) -> None:
     """Write one HTML page that works offline: why this kernel, each pass, the analyses and the source."""
     from kgraph.cli.saved import Saved, read_sizes
 
     saved, output = Saved(file, pipeline, stage, target), output or file.with_suffix(".html")
-    saved.plan.report(output, read_sizes(size or (), saved.symbols()))
+    saved.plan.report(output, read_sizes(size, saved.symbols()))
     print(output)

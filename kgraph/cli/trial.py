@@ -27,6 +27,7 @@ from kgraph.sim.run import check_affordable
 from kgraph.targets import target_of
 
 _CHECKED_ROWS, _CHECKED_ELEMENTS = 256, 32
+_ONLY_PLAN = "Without running, as with --no-run, any size can be planned"
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,8 @@ class Trial:
             ran = f"simulated every thread in {self.seconds:.2f} s: no race, deadlock or bad access"
         else:
             ran = f"ran on {self.device}: {self.seconds * 1e6:.1f} us, {self.tflops:.3g} TFLOP/s with a warm cache"
-        verdict = "correct" if self.correct else "WRONG"
-        return (
-            f"{ran}\n{verdict}: relative error {self.relative_error:.1e} against float64 (limit {self.tolerance:.0e})"
-        )
+        error = f"relative error {self.relative_error:.1e} against float64 (limit {self.tolerance:.0e})"
+        return f"{ran}\n{'correct' if self.correct else 'WRONG'}: {error}"
 
 
 def _gpu_for(plan: Plan, elements: int, dtype: np.dtype[Any]) -> driver.Device | None:
@@ -60,7 +59,7 @@ def _gpu_for(plan: Plan, elements: int, dtype: np.dtype[Any]) -> driver.Device |
         if elements * dtype.itemsize > gpu.memory_bytes:
             raise LimitError(f"the arrays do not fit in the memory of {gpu.name}")
     except LimitError as limit:
-        raise LimitError(f"{limit}. Without running, as with --no-run, any size can be planned") from None
+        raise LimitError(f"{limit}. {_ONLY_PLAN}") from None
     return gpu
 
 
@@ -69,9 +68,7 @@ def _random(shapes: Sequence[Sequence[int]], dtype: np.dtype[Any]) -> list[np.nd
     try:
         return [generator.standard_normal(shape, np.float32).astype(dtype) for shape in shapes]
     except MemoryError:
-        raise LimitError(
-            "the arrays do not fit in memory. Without running, as with --no-run, any size can be planned"
-        ) from None
+        raise LimitError(f"the arrays do not fit in memory. {_ONLY_PLAN}") from None
 
 
 def _trial(
@@ -126,9 +123,9 @@ def try_conv(problem: Conv, plan: Plan) -> Trial:
     out, has_bias = inputs.pop(problem.result), problem.bias and problem.result == "y"
     places = sampled_places(out.shape, _CHECKED_ELEMENTS) if out.size else np.zeros((0, out.ndim), int)
     readers = {key: partial(_elements, array) for key, array in inputs.items()}
-    expected = np.array([terms(problem, readers, place).sum() for place in places]) + has_bias * bias[
-        places[:, 1] % problem.k
-    ].astype(float)
+    expected = np.array([terms(problem, readers, place).sum() for place in places])
+    if has_bias:
+        expected += bias[places[:, 1]].astype(np.float64)
     ordered = [inputs[key] for key in "xyw" if key in inputs]
     tolerance = 1e-6 * math.sqrt(problem.gemm.k)
     return _trial(plan, gpu, (*ordered, *[bias] * has_bias, out), problem.flops, tuple(places.T), expected, tolerance)
@@ -168,12 +165,10 @@ def try_attention(problem: fmha.Problem, plan: Plan) -> Trial:
 
 
 def report(description: dict[str, Any], heading: str, plan: Plan, trial: Trial | None, as_json: bool) -> None:
+    """Exits with 1 for a wrong result, or a plan with no kernel."""
     if as_json:
-        print(
-            json.dumps(
-                {"problem": description, "plan": plan.explain().splitlines(), "run": trial and vars(trial)}, indent=2
-            )
-        )
+        record = {"problem": description, "plan": plan.explain().splitlines(), "run": trial and vars(trial)}
+        print(json.dumps(record, indent=2))
     else:
         print(heading, plan.explain(), *([trial] if trial else []), sep="\n")
     if not plan.is_valid or (trial and not trial.correct):
