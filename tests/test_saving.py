@@ -1,7 +1,11 @@
 import difflib
 import json
+from dataclasses import is_dataclass
+from enum import EnumType
+from inspect import signature
 from pathlib import Path
 from random import Random
+from typing import get_args
 
 import numpy as np
 import programs
@@ -14,6 +18,12 @@ import kgraph as kg
 from kgraph import passes
 from kgraph.cli import files
 from kgraph.graph import dims, edges, ops
+from kgraph.io.graphs import _KINDS
+from kgraph.io.pipelines import _BUILT_IN
+from kgraph.io.records import _defaults, _hints
+from kgraph.planning import fmha
+from kgraph.planning.fmha.fields import ENUMERATIONS
+from kgraph.planning.fmha.sizing import AttentionWorkspace
 
 STORED = Path(__file__).parent / "stored"
 DEFAULT = passes.default_pipeline()
@@ -72,6 +82,9 @@ def test_one_edit_changes_one_line(path):
 def test_a_pipeline_needs_its_own_passes_handed_over(again):
     pipeline = DEFAULT.insert(rename, to="x").insert(passes.remap_workgroups, before="group_tiles", order=("j", "i"))
     assert again(pipeline, passes=[rename]) == pipeline
+    assert again(DEFAULT.insert(passes.unroll_loop, factor=np.int64(2))) == DEFAULT.insert(passes.unroll_loop, factor=2)
+    with pytest.raises(kg.KGraphError, match="must be a list of your own passes"):
+        again(pipeline, passes=rename)
     with pytest.raises(kg.KGraphError, match=r"step 1: rename is not one of kgraph's passes.*passes=\[rename\]"):
         again(pipeline)
 
@@ -106,11 +119,51 @@ def test_an_attention_plan_keeps_its_stages_workspace_and_functions(device, agai
     assert kg.plan(loaded.problem).stages[0].source() == plan.stages[0].source()
 
 
-def test_files_of_version_1_still_open(random):
+def test_files_of_version_1_still_open_and_run(random):
     x, a = random(5, 40), random(64, 64, dtype="f16")
     lowered = kg.load(STORED / "pipeline_1.json").run(kg.load(STORED / "graph_1.json"))[-1]
     assert_close(kg.simulate(lowered, x), programs.softmax_reference(x))
-    assert_close(kg.load(STORED / "plan_1.json")(a, a), wide(a) @ wide(a))
+    plan = kg.load(STORED / "plan_1.json")
+    assert (plan.problem, plan.id) == (kg.Gemm(64, 64, 64), "gemm_64x64x64_s2+1")
+    assert "wgmma" in plan.stages[0].source()
+    assert_close(plan(a, a), wide(a) @ wide(a))
+    assert_close(plan(a, a.T), wide(a) @ wide(a).T)  # for which its program is lowered again
+
+
+@pytest.mark.parametrize("kind", ["graph", "pipeline", "plan"])
+def test_what_is_written_changes_only_with_its_version(path, kind):
+    kg.save(kg.load(STORED / f"{kind}_1.json"), path)
+    written = json.loads(path.read_text())
+    assert written == json.loads((STORED / f"{kind}_{written['version']}.json").read_text())
+
+
+def vocabulary():
+    """What a file may name: each record's fields with their defaults, enumerations' values, passes' options."""
+    found = {f"{name}()": dict.fromkeys(list(signature(run).parameters)[1:], "") for name, run in _BUILT_IN.items()}
+
+    def visit(hint):
+        if isinstance(hint, EnumType):
+            found[f"enum {hint.__name__}"] = dict.fromkeys((str(member.value) for member in hint), "")
+        elif is_dataclass(hint) and hint.__name__ not in found:
+            found[hint.__name__] = {name: str(_defaults(hint).get(name, "required")) for name in _hints(hint)}
+            for inner in _hints(hint).values():
+                visit(inner)
+        for inner in get_args(hint):
+            visit(inner)
+
+    kinds = [kind for kind in _KINDS.values() if kind is not ops.Launch]
+    attention = [kg.Attention, fmha.Signature, fmha.Algorithm, AttentionWorkspace, *ENUMERATIONS.values()]
+    for root in (*kinds, kg.Gemm, kg.Conv, *attention):
+        visit(root)
+    return found
+
+
+def test_every_name_of_version_1_is_kept_and_so_is_every_default():
+    """Defaults are not saved, so a new default, or a new field with none, would change what old files mean."""
+    today = vocabulary()
+    for name, fields in json.loads((STORED / "vocabulary_1.json").read_text()).items():
+        assert fields.items() <= today[name].items(), name
+        assert all(default != "required" for field, default in today[name].items() if field not in fields), name
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -51,7 +51,8 @@ def expect(kind: type[T], value: Any) -> T:
 def expect_keys(value: Any, required: Collection[str], optional: Collection[str] = ()) -> dict[str, Any]:
     """An unknown key is refused, since it is a slip of the hand or something that would be lost."""
     if unknown := [key for key in expect(dict, value) if key not in required and key not in optional]:
-        raise FormatError(f"unknown key {reprlib.repr(unknown[0])}; the keys are {', '.join([*required, *optional])}")
+        known = ", ".join([*required, *optional])
+        raise FormatError(f"unknown key {reprlib.repr(unknown[0])}" + f"; the keys are {known}" * bool(known))
     if missing := [key for key in required if key not in value]:
         raise FormatError(f"the key {missing[0]!r} is missing")
     return value
