@@ -202,12 +202,8 @@ def test_a_tile_program_for_an_amd_target_compiles_with_hips_own_headers(tmp_pat
         files.emit(saved, target="sm_80")
     if not (shutil.which("clang-22") and Path("/usr/include/hip/hip_runtime.h").exists()):
         pytest.skip("needs clang-22 and libamdhip64-dev")
-    options = [
-        "--offload-arch=gfx950",
-        "--rocm-path=/usr",
-        "-nogpulib",
-        "-D__AMDGCN_WAVEFRONT_SIZE=64",
-    ]  # for old headers
+    for_old_headers = "-D__AMDGCN_WAVEFRONT_SIZE=64"
+    options = ["--offload-arch=gfx950", "--rocm-path=/usr", "-nogpulib", for_old_headers]
     subprocess.run(["clang-22", "-std=c++17", "-fsyntax-only", "-Werror", *options, file], check=True)
 
 

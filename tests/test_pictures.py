@@ -34,7 +34,7 @@ def gemm():
 @pytest.fixture(params=["dot", "pygraphviz"])
 def renderer(request, monkeypatch):
     if request.param == "pygraphviz":
-        pytest.importorskip("pygraphviz")
+        pytest.importorskip("pygraphviz", reason="needs the viz extra")
         monkeypatch.setenv("PATH", "")
     elif not shutil.which("dot"):
         pytest.skip("needs Graphviz's dot program")
@@ -258,6 +258,7 @@ def test_mistakes_are_named(gemm, draw, message):
 
 
 def test_the_draw_command(tmp_path):
+    pytest.importorskip("matplotlib", reason="needs the viz extra")
     saved, picture = tmp_path / "plan.json", tmp_path / "plan.svg"
     kg.save(kg.plan(kg.Gemm(64, 64, 512), split_k=2), saved)
 

@@ -116,6 +116,7 @@ def check_links(page, graph, lines):
 
 def test_a_report_steps_searches_and_links(opened, tmp_path):
     """One test, so that the page is made once however the tests are dealt out."""
+    pytest.importorskip("matplotlib", reason="needs the viz extra")
     plan = kg.plan(kg.Gemm(512, 512, 512), tile=(128, 128, 64))
     plan.report(tmp_path / "gemm.html")
     page, stage = opened(tmp_path / "gemm.html"), plan.stages[0]

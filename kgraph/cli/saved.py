@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 def as_kernels(file: Path, loaded: Any) -> KernelGraph | Plan:
     if not isinstance(loaded, KernelGraph | Plan):
-        hint = "; give a graph or a plan, and this file as --pipeline" * isinstance(loaded, Pipeline)
+        hint = "; check, analyze, emit and report take this file as --pipeline" * isinstance(loaded, Pipeline)
         raise ArgumentError(f"{file} holds neither a graph nor a plan{hint}")
     return loaded
 
