@@ -122,6 +122,9 @@ def test_a_saved_graph_with_a_table_and_awkward_names(tmp_path, capfd):
     np.save(table, [6, 0, 3, 3])
     with pytest.raises(kg.KGraphError, match=r"workspace holds lengths or indices.*--input workspace="):
         files.emit(saved, output=file, main=True)
+    np.save(wide := tmp_path / "wide.npy", [2**32])
+    with pytest.raises(kg.KGraphError, match="do not fit in i32"):
+        files.emit(saved, output=file, main=True, inputs=[f"workspace={wide}"])
     files.emit(saved, output=file, main=True, size=["stream=7"], inputs=[f"workspace={table}", "refusal=-3"])
     assert MockGpu(kg.plan(gather), file).call() == 0
     assert re.search(r"\[7, 32\].* y \[4, 32\].* = -3.0", capfd.readouterr().out)
@@ -199,12 +202,8 @@ def test_a_tile_program_for_an_amd_target_compiles_with_hips_own_headers(tmp_pat
         files.emit(saved, target="sm_80")
     if not (shutil.which("clang-22") and Path("/usr/include/hip/hip_runtime.h").exists()):
         pytest.skip("needs clang-22 and libamdhip64-dev")
-    options = [
-        "--offload-arch=gfx950",
-        "--rocm-path=/usr",
-        "-nogpulib",
-        "-D__AMDGCN_WAVEFRONT_SIZE=64",
-    ]  # for old headers
+    for_old_headers = "-D__AMDGCN_WAVEFRONT_SIZE=64"
+    options = ["--offload-arch=gfx950", "--rocm-path=/usr", "-nogpulib", for_old_headers]
     subprocess.run(["clang-22", "-std=c++17", "-fsyntax-only", "-Werror", *options, file], check=True)
 
 
