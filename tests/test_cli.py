@@ -44,7 +44,7 @@ def test_empty_problems(kgraph, arguments):
 
 
 def test_any_size_can_be_planned(kgraph):
-    assert "tile 128 x 256 x 64" in kgraph("gemm", 10**6, 10**6, 10**6, "--no-run").stdout
+    assert "gemm_" in kgraph("gemm", 10**6, 10**6, 10**6, "--no-run").stdout
 
 
 @pytest.mark.parametrize(

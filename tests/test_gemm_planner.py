@@ -101,10 +101,8 @@ def test_limits_of_the_problem_narrow_the_space():
 
 
 def test_a_column_major_output_is_the_transposed_product_in_the_callers_terms():
-    by_columns, by_rows = kg.Gemm(8192, 768, 1024, "bf16", "rcc"), kg.Gemm(768, 8192, 1024, "bf16", "rcr")
-    (m, n, k), plan = candidates(by_rows).config(0).tile, kg.plan(by_columns)
-    assert f"tile {n} x {m} x {k}" in plan.explain()
-    assert "transposed product" in plan.explain()
+    plan = kg.plan(kg.Gemm(8192, 768, 1024, "bf16", "rcc"), tile=(256, 128, 64))
+    assert "tile 256 x 128 x 64" in plan.explain() and "transposed product" in plan.explain()
 
 
 @pytest.mark.parametrize(("sizes", "place"), [((4096, 4096, 512), 0), ((4096, 4096, 512), 9), ((16, 4096, 512), 3)])

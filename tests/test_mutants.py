@@ -46,7 +46,8 @@ def cases(kernel):
         return np.random.default_rng(shape).standard_normal(shape).astype(np.float16)
 
     if kernel in GEMM_ROUTES:
-        operands = [(normal(72, depth), normal(depth, 200)) for depth in (200, 8)]
+        m, n = (136, 376) if kernel == "gemm" else (72, 200)  # a deferred store needs a ragged tile before the last
+        operands = [(normal(m, depth), normal(depth, n)) for depth in (200, 8)]
         return [((a, b), wide(a) @ wide(b)) for a, b in operands]
     q, scale = normal(1, 1, 264, 56), 1 / math.sqrt(56)
     caches = [tuple(normal(2, 1, 1, length, 56)) for length in (504, 40)]

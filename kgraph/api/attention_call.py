@@ -13,7 +13,7 @@ from typing import Any
 from kgraph.api.graphs import plan_attention
 from kgraph.dtypes import DType
 from kgraph.errors import ArgumentError
-from kgraph.graph.sizes import tile_count
+from kgraph.graph.sizes import size_symbol, tile_count
 from kgraph.lang.formulas import Formula
 from kgraph.planning import fmha
 from kgraph.planning.fmha.fields import DATA_TYPES
@@ -26,6 +26,8 @@ from kgraph.runtime.driver import chosen_target
 Arguments = Mapping[str, Any]
 _DENSE, _PACKED, _PAGED = "batch heads length dim", "tokens heads dim", "pages page_size heads dim"
 _UNCHANGED = Formula.of(lambda score, *place: score, "float")
+_ANY_LENGTH = size_symbol("cached")
+_problem = lru_cache(256, typed=True)(fmha.Problem)
 _SHORTEST_SPLIT = 256  # keys
 _TILE = 64  # rows and keys, of the kernel that streams a cache
 _MOST_SPLIT_ROWS = 256  # more make the partial results cost more than they save
@@ -46,7 +48,7 @@ class AttentionCall:
         return replace(self, problem=replace(self.problem, requested_family=None, **fields))
 
 
-@lru_cache(1024)
+@lru_cache(256)
 def _planned(problem: fmha.Problem, choices: tuple[Any, ...]) -> Plan:
     return plan_attention(problem, *(choices[:1] if problem.api_family == "bwd" else choices))
 
@@ -137,7 +139,10 @@ def call_for(options: Arguments) -> tuple[AttentionCall, dict[str, Any]]:
     if dropout:
         scalars |= {"p_drop": dropout, "seed": _seed(q) if get("seed") is None else get("seed")}
     fields |= _mask_fields(get("causal", False), get("window"))
-    problem = fmha.Problem(
+    keys = fields.get("max_seqlen_k") or fields["seqlen_k"]
+    if q.shape[2] <= _TILE and not fields.get("is_group_mode"):  # one plan serves a cache as it grows
+        fields["seqlen_k"] = _ANY_LENGTH
+    problem = _problem(
         **fields,
         data_type=data_type_of(q, out),
         nhead_q=q.shape[1],
@@ -156,7 +161,7 @@ def call_for(options: Arguments) -> tuple[AttentionCall, dict[str, Any]]:
         mask_mod=traced(get("mask_mod"), False),
     )
     if problem.batch and problem.nhead_q:
-        problem = _with_splits(problem, get("num_splits"), get("target"))
+        problem = _with_splits(problem, keys, get("num_splits"), get("target"))
     tile = tuple(get("tile")) if isinstance(get("tile"), list) else get("tile")
     return AttentionCall(problem, (get("target"), tile, get("num_stages")), scalars), tensors
 
@@ -166,20 +171,22 @@ def _seed(q: Any) -> int:
     return int(sys.modules["torch"].randint(2**62, ())) if hasattr(q, "requires_grad") else secrets.randbits(64)
 
 
-def _with_splits(problem: fmha.Problem, splits: int | None, target: str | None) -> fmha.Problem:
+def _with_splits(problem: fmha.Problem, keys: int, splits: int | None, target: str | None) -> fmha.Problem:
     if splits is not None and not isinstance(splits, int):
         raise ArgumentError(f"num_splits is {splits!r}, but must be an int")
     if splits is None or splits < 1:
-        problem.check()
-        group = problem.nhead_q // problem.nhead_k
-        splits = (
-            1
-            if problem.has_dropout
-            else _usual_splits(problem.batch * problem.nhead_k, group * problem.eff_q, problem.eff_k, target)
-        )
-    if splits == 1:
-        return problem
-    return replace(problem, api_family="fwd_splitkv", requested_family=None, num_splits=splits)
+        _split(problem, 1)  # the sizes must be sound before they are divided
+        groups, rows = problem.batch * problem.nhead_k, problem.nhead_q // problem.nhead_k * problem.eff_q
+        splits = 1 if problem.has_dropout else _usual_splits(groups, rows, keys, target)
+    return _split(problem, splits)
+
+
+@lru_cache(256)
+def _split(problem: fmha.Problem, splits: int) -> fmha.Problem:
+    problem.check()
+    return (
+        problem if splits == 1 else replace(problem, api_family="fwd_splitkv", requested_family=None, num_splits=splits)
+    )
 
 
 def _usual_splits(groups: int, rows: int, keys: int, target: str | None) -> int:

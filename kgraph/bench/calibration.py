@@ -60,7 +60,12 @@ def training_problems() -> list[Problem]:
     ]
     problems += [replace(p, bias=True, activation="gelu", residual=True) for p in large[:8]]
     problems += [replace(p, dtype=dtype, out_dtype=None) for dtype in ("f8", "f32") for p in plain[:5]]
-    layers = [(64, 64, 96, 40, 3, 1, 1), (96, 192, 384, 12, 3, 1, 1), (64, 512, 256, 20, 1, 2, 0)]
+    layers = [
+        (64, 64, 96, 40, 3, 1, 1),
+        (96, 192, 384, 12, 3, 1, 1),
+        (64, 512, 256, 20, 1, 2, 0),
+        (32, 32, 64, 96, 3, 1, 1),
+    ]
     return problems + [Conv(*layer, dtype="bf16", direction=way) for layer in layers for way in Direction]
 
 

@@ -46,14 +46,20 @@ template <int N, class R> DEVICE void store_to_tensor(void* to, const R* from) {
 }""",
     "address_of": "DEVICE u32 address_of(const void* shared) { return (u32)__cvta_generic_to_shared(shared); }",
     "load_if": """
-// Left to itself, the compiler branches around each load, and works every address out afresh.
+// Of a tensor that is only read. Left to itself, the compiler branches around each load, and waits for it there.
 template <class T> DEVICE T load_if(bool valid, const T* from) {
+  if (sizeof(T) != 2) return valid ? *from : T{};
   unsigned short bits = 0;
-  if (sizeof(T) == 2)
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.b16 %0, [%1]; }"
-                 : "+h"(bits) : "l"(from), "r"((int)valid) : "memory");
-  else if (valid) bits = from->bits;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.b16 %0, [%1]; }"
+               : "+h"(bits) : "l"(from), "r"((int)valid));
   return T{(decltype(T::bits))bits};
+}""",
+    "load_line_if": """
+template <class R, class F> DEVICE void load_line_if(R* to, const void* from, bool valid, F fill) {
+  for (int w = 0; w < 4; ++w) to[w] = fill;
+  u32* const words = (u32*)to;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+               : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3]) : "l"(from), "r"((int)valid));
 }""",
     "store_matrices": """
 DEVICE void store_matrices(void* row, const u32* pairs) {

@@ -27,7 +27,6 @@ template <class V, class R> DEVICE V gathered(const R* from) {
   __builtin_memcpy(&vector, from, sizeof vector);
   return vector;
 }""",
-    "load_if": "template <class T> DEVICE T load_if(bool valid, const T* from) { return valid ? *from : T{}; }",
     "least": "template <class T> DEVICE T least(T a, T b) { return a < b ? a : b; }",
     "greatest": "template <class T> DEVICE T greatest(T a, T b) { return a < b ? b : a; }",
     "magnitude": "template <class T> DEVICE T magnitude(T a) { return a < 0 ? -a : a; }",

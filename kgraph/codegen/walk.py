@@ -30,6 +30,8 @@ _FEW = 16  # elements for each factor, at least
 class Walk:
     """A subclass adds the kernel's signature, and the operations that differ between vendors."""
 
+    PREDICATES_LOADS = False  # its helpers have masked loads that take no branch
+
     def __init__(self, graph: KernelGraph, reserved: Iterable[str], calls: Mapping[str, str]) -> None:
         self.graph, self.flow, self.indexer = graph, Dataflow(graph), Indexer(graph)
         self.registers = RegisterMaps(self.indexer)
@@ -318,6 +320,10 @@ class Walk:
     def guarded(self, valid: Expr, statement: str) -> None:
         self.source.line(statement if valid is TRUE else f"if ({self.printer(valid)}) {statement}")
 
+    def _is_predicated(self, load: int) -> bool:
+        user = self.graph.mapper.get(load, dims.User)
+        return self.PREDICATES_LOADS and user is not None and not self.graph.parameter_of(user).is_written
+
     def _move_one(self, op: int, address: Address, register: str) -> None:
         payload = self.graph.control[op]
         memory, held = (self.graph.mapper.need(op, role) for role in (payload.memory, payload.registers))
@@ -331,7 +337,8 @@ class Walk:
             valid, fill = self.printer(address.valid), self.text(payload.fill)
             # A conversion under the mask would wait for each load in turn.
             raw = dtype.is_narrow_float and payload.fill.constant == 0
-            value = f"widen(load_if({valid}, &{cell}))" if raw else f"{valid} ? {value} : {fill}"
+            masked = f"load_if({valid}, &{cell})" if self._is_predicated(op) else f"{valid} ? {cell} : {dtype}{{}}"
+            value = f"widen({masked})" if raw else f"{valid} ? {value} : {fill}"
         name = self.name(op, payload.registers)
         self.source.line(f"{name}.set(e, {value});" if self.is_packed(held) else f"{register} = {value};")
 
@@ -349,4 +356,5 @@ class Walk:
         fill = self.text(payload.fill)
         fill = f"pack<{dtype}>({fill}, {fill})" if dtype.bits == 16 and payload.fill.constant != 0 else fill
         masking = "" if address.valid is TRUE else f", {self.printer(address.valid)}, {fill}"
-        self.source.line(f"load_words<{count}>({registers}, {cells}{masking});")
+        load = "load_line_if" if masking and count == 4 and self._is_predicated(op) else f"load_words<{count}>"
+        self.source.line(f"{load}({registers}, {cells}{masking});")

@@ -8,14 +8,14 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from kgraph import lang
 from kgraph.graph.sizes import Size, tile_count
 from kgraph.kernels.conv import Axis, Windows, boxed, boxed_length, digits
-from kgraph.kernels.products import Declarations, Tensors, TileProgram
+from kgraph.kernels.products import Declarations, Steps, Tensors, TileProgram
 from kgraph.lang.program import Declaration
 
 
@@ -58,7 +58,7 @@ class Depthwise(Windows):
         w = self.names[1]
         return t[f"{w}_packed"][*taps, j] if w in self.packed else t[w][j, 0, *taps]
 
-    def total(self, t: Tensors, batch: Sequence[Any], i: lang.Span, j: lang.Span, steps: Iterable[lang.Span]) -> Any:
+    def total(self, t: Tensors, batch: Sequence[Any], i: lang.Span, j: lang.Span, steps: Steps) -> Any:
         (image, strip, *pixels), (down, *across) = boxed(i, self._strips, self.box), self.axes
         uses = defaultdict[int, list[tuple[int, int]]](list)  # of each row, counted from the first strip's
         for result, tap in itertools.product(range(self.strip), range(down.taps)):
@@ -66,7 +66,8 @@ class Depthwise(Windows):
             uses[row] += [(result, tap)] * is_reached
         advance = self._source(down, self.strip, 0)[0] - self._source(down, 0, 0)[0]
         totals = [lang.zeros(i, j) for _ in range(self.strip)]
-        for number in (step.start + offset for step in steps for offset in range(step.size)):
+        trips = lang.loop(steps.end, start=steps.first)
+        for number in (k * steps.depth + offset for k in trips for offset in range(steps.depth)):
             taps, place, mask = digits(number, self.taps[1:])[: len(across)], list[Any](), number < self.sizes()[3]
             for index, is_reached in map(self._source, across, pixels, taps):
                 place, mask = [*place, index], mask & is_reached
@@ -109,11 +110,10 @@ class DepthwiseWeights(Depthwise):
     def sizes(self) -> tuple[tuple[Size, ...], Size, Size, Size]:
         return (), math.prod(self.taps), self.groups, boxed_length(self._pixels(self.names[2]), self.box)
 
-    def total(
-        self, t: Tensors, batch: Sequence[Any], i: lang.Span, j: lang.Span, steps: Iterable[lang.Span]
-    ) -> lang.Value:
+    def total(self, t: Tensors, batch: Sequence[Any], i: lang.Span, j: lang.Span, steps: Steps) -> lang.Value:
         sums = [lang.zeros(math.prod(self.box), j) for _ in range(i.size)]
-        for step in steps:
+        for k in lang.loop(steps.end, start=steps.first):
+            step = lang.Span(k * steps.depth, steps.depth)
             image, *pixels = boxed(step.along(0), self._pixels(self.names[2]), self.box)
             dy = self._load(t, self.names[2], image, j, pixels).astype("f32")
             for offset, partial in enumerate(sums):

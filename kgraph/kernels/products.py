@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from kgraph import lang
 from kgraph.dtypes import DType
@@ -34,6 +34,14 @@ class Reduction(Choice):
     SLICES = "slices"  # each split stores its own f32 result, and those are added in order
     ATOMIC = "atomic"  # the splits add into one f32 result, in any order
     STREAM = "stream"  # whole rounds of tiles, and then the rest of the steps in equal shares
+
+
+class Steps(NamedTuple):
+    """A run of tiles along K."""
+
+    first: Any
+    end: Any
+    depth: int
 
 
 class Operands(ABC):
@@ -61,12 +69,11 @@ class Operands(ABC):
     def right(self, t: Tensors, batch: Sequence[Any], k: lang.Span, j: lang.Span) -> lang.Value:
         raise NotImplementedError
 
-    def total(
-        self, t: Tensors, batch: Sequence[Any], i: lang.Span, j: lang.Span, steps: Iterable[lang.Span]
-    ) -> lang.Value:
+    def total(self, t: Tensors, batch: Sequence[Any], i: lang.Span, j: lang.Span, steps: Steps) -> lang.Value:
         """The sum over these tiles of K: by default, of `left` times `right`. It is transposed if i runs across."""
         total = lang.zeros(j, i) if i.axis else lang.zeros(i, j)
-        for step in steps:
+        for k in lang.loop(steps.end, start=steps.first):
+            step = lang.Span(k * steps.depth, steps.depth)
             across, down = step.along(1), step.along(0)
             if i.axis:
                 total += self.right(t, batch, across, j) @ self.left(t, batch, i, down)
@@ -141,8 +148,7 @@ class Product(_Tiled):
         (self._streamed if self.reduction == "stream" else self._gridded)(t)
 
     def _sum(self, t: Tensors, batch: Sequence[Any], i: lang.Span, j: lang.Span, first: Any, last: Any) -> lang.Value:
-        steps = (lang.Span(k * self.tile[2], self.tile[2]) for k in lang.loop(last, start=first))
-        return self.operands.total(t, batch, i, j, steps)
+        return self.operands.total(t, batch, i, j, Steps(first, last, self.tile[2]))
 
     def _gridded(self, t: Tensors) -> None:
         sizes, m, n, _ = self.operands.sizes()

@@ -19,8 +19,6 @@ from kgraph.transforms.cloning import clone_ops, copy_dimension
 from kgraph.transforms.editing import add_op, append, insert_after, insert_before, remove_op
 from kgraph.transforms.loops import loop_range
 
-_SPARE_REGISTERS = 16  # for the part that is being worked out or stored
-
 
 @tile_level_pass
 def defer_stores(graph: KernelGraph) -> None:
@@ -64,6 +62,9 @@ class _Deferral:
         payload = self.graph.control[op]
         return isinstance(payload, ops.ForLoopOp) and payload.unroll == unrolled
 
+    def _has_rows(self, tag: int) -> bool:
+        return isinstance(self.graph.coordinates[tag], dims.MacroTile) and self.graph.shape(tag)[0] > 1
+
     def _sums(self, loop: int) -> set[int]:
         control = self.graph.control
         products = [op for op in control.section(loop) if isinstance(control[op], ops.TensorContraction)]
@@ -80,13 +81,17 @@ class _Deferral:
 
         cuts = [op for op in graph.control.section(self.parts) if graph.control[op] == ops.Slice(self.origin)]
         alike = [op for op in cuts if layout(graph.mapper.need(op, "dest")) == layout(self.piece)]
-        if not alike or not coordinates[self.piece].dtype.is_narrow_float:
+        if not alike or not layout(self.piece) or not coordinates[self.piece].dtype.is_narrow_float:
             raise NotApplicable("the result is not a narrow float, in the layout of a product")
         whole = graph.mapper.need(alike[0], "source")
         held = coordinates.add(replace(coordinates[self.piece], sizes=graph.shape(whole), name="held"))
         coordinates.add(edges.Layout(), layout(whole), [held])
-        needed = sum(words_of(indexer, tile) for tile in (*self._sums(self.products), held))
-        if (needed := needed + REGISTERS_FOR_ADDRESSES + _SPARE_REGISTERS) > (limit := register_limit(graph)):
+        arithmetic = [op for op in graph.control.section(self.parts) if op not in cuts]
+        working = [tag for tag in self.flow.combined(arithmetic).writes if self._has_rows(tag)]
+        needed = REGISTERS_FOR_ADDRESSES + sum(
+            words_of(indexer, t) for t in (*self._sums(self.products), held, *working)
+        )
+        if needed > (limit := register_limit(graph)):
             raise NotApplicable(f"holding the result would take {needed} registers, of {limit}")
         return held
 

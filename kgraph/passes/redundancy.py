@@ -17,7 +17,16 @@ from kgraph.transforms.cleanup import fuse_assignments
 from kgraph.transforms.cloning import rewrite_element
 from kgraph.transforms.editing import redirect, remove_op
 
-_COMPUTING = (ops.Assign, ops.Transpose, ops.Slice, ops.Reduce, ops.Exchange, ops.TensorContraction, ops.Load)
+_COMPUTING = (
+    ops.Assign,
+    ops.Transpose,
+    ops.Slice,
+    ops.Insert,
+    ops.Reduce,
+    ops.Exchange,
+    ops.TensorContraction,
+    ops.Load,
+)
 _GROUPING = (ops.NOP, ops.Scope, ops.Block, ops.ForLoopOp, ops.ConditionalOp, ops.SetCoordinate)
 
 

@@ -25,7 +25,6 @@ from kgraph.runtime.arrays import Form, describe
 from kgraph.transforms.editing import add_op, append
 
 PreparedCall = Callable[[Sequence[Any], tuple[Any, ...]], None]
-_REMEMBERED_CALLS = 1024
 
 
 class Reasons(str):
@@ -64,7 +63,6 @@ class Plan:
         self._reasons, self._defaults, self.problem, self.id = reasons, defaults or {}, problem, id
         offsets, total = lay_out({b.name: elements_of(b, sizes or {}) * b.dtype.bytes for b in buffers})
         self.graph, self.workspace = _control_graph(self._interface, steps, offsets), Workspace(total_bytes=total)
-        self._prepared = lru_cache(_REMEMBERED_CALLS)(self._prepare)
         self._launched = lru_cache(1)(lambda edits: self._launches())
 
     @classmethod
@@ -143,7 +141,7 @@ class Plan:
                 forms[parameter.name], raw[parameter.name] = describe(given[parameter.name])
         known = {**(sizes or {}), **{name: raw[name] for name in self._sizing_scalars}}
         edits = (self.graph.edits, *(launch.stage._edits for launch in self._launched(self.graph.edits)))
-        execution = self._prepared(tuple(forms.items()), tuple(known.items()), edits)
+        execution = _prepared(self, tuple(forms.items()), tuple(known.items()), edits)
         if check:
             check(given, execution.values)
         execution.run(given, raw, workspace)
@@ -168,10 +166,10 @@ class Plan:
         sizes = [graph.coordinates[axis].size for graph in graphs for axis in graph.launch_axes()]
         return symbols_of(*sizes, *(size for p in parameters for size in p.shape)) & {p.name for p in parameters}
 
-    def _prepare(
-        self, forms: tuple[tuple[str, Form], ...], sizes: tuple[tuple[Any, int], ...], edits: object
-    ) -> Execution:
-        return Execution(self._interface, self.graph, dict(forms), dict(sizes))
+
+@lru_cache(256)  # among all plans, so that lengths that keep growing do not take ever more memory
+def _prepared(plan: Plan, forms: tuple[tuple[str, Form], ...], sizes: tuple[Any, ...], edits: object) -> Execution:
+    return Execution(plan._interface, plan.graph, dict(forms), dict(sizes))
 
 
 def elements_of(parameter: Parameter, sizes: Sizes) -> Any:

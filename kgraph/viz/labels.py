@@ -94,6 +94,9 @@ def label_of(graph: KernelGraph, op: int) -> Label:
             return arithmetic("turn", f"{name('source')}.T")
         case ops.Slice():
             return arithmetic("slice", f"{name('source')}[{', '.join(f'{show(x)}:' for x in payload.origin)}]")
+        case ops.Insert():
+            place = ", ".join(f"{show(x)}:" for x in payload.origin)
+            return Label("arithmetic", "insert", f"{name('dest')}[{place}] = {name('source')}", tile("source"))
         case ops.Reduce():
             return arithmetic("reduce", f"{payload.combine}({name('source')}, axis={payload.axis})")
         case ops.Exchange():

@@ -178,13 +178,15 @@ def workload(problem: Conv, target: Target, storage: Mapping[str, Storage] | Non
 
 
 def _depthwise(work: _BoxedWorkload, p: Conv, strip: int, target: Target) -> _BoxedWorkload:
-    """The channels run across its tiles. The widest that leaves little over comes first."""
+    """The channels run across its tiles. Those that leave little over come first."""
     rows, *rest = p.size if p.direction is Direction.BACKWARD_DATA else p.out_size
     pixels, taps = math.prod(lengths := (p.n, tile_count(rows, strip), *rest)), math.prod(p.filter)
-    widths = sorted((64, 32, 16), key=lambda width: -p.groups % width > p.groups // 8)
+    widths = sorted((32, 64, 16), key=lambda width: -p.groups % width > p.groups // 8)
     if work.pixel_axis == "m":
         m, k, packed = pixels, taps // p.filter[0], "b" if work.a.along == "k" else ""
-        configs = [Config((_DEPTHWISE_TILE // width, width, 1), 1, packed=packed) for width in widths]
+        configs = [
+            Config((_DEPTHWISE_TILE // width, width, k if 0 < k <= 3 else 1), 1, packed=packed) for width in widths
+        ]
     else:
         m, k, configs = taps, pixels, []
         for width in widths:

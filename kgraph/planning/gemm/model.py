@@ -208,7 +208,7 @@ def _copying(work: Workload, x: Columns, c: Constants) -> tuple[Any, Any]:
 def _defers(work: Workload, x: Columns) -> Any:
     """Whether `defer_stores` applies: the result leaves in parts, and has registers to wait in."""
     is_alone = (x["resident"] == 1) & (x["split_k"] == 1) & (x["streamed"] == 0)
-    fits = x["sums"] <= np.where(x["threads"] > 256, 80, 128)
+    fits = x["sums"] * 3 / 2 + 16 * work.read_tiles + 64 * work.has_activation <= np.where(x["threads"] > 256, 120, 192)
     return is_alone & fits & (x["columns"] > 64) & (work.out_dtype.bits == 16 and work.out.is_direct)
 
 
