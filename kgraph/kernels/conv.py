@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from kgraph import lang
 from kgraph.dtypes import DType
 from kgraph.graph.descriptors import LINE_BYTES
-from kgraph.graph.sizes import Size, size_symbol, tile_count
+from kgraph.graph.sizes import Size, is_symbolic, size_symbol, tile_count
 from kgraph.kernels.products import Declarations, Operands, Tensors, TileProgram
 from kgraph.lang.program import Declaration
 from kgraph.lang.values import as_value
@@ -141,8 +141,12 @@ class Windows(Operands):
     def _tapped(self, span: lang.Span, channels: Size, taps: Sequence[Any]) -> tuple[list[Any], Any]:
         """The taps and channels of a span. Past the last tap, the channel is one that no tensor has."""
         granules, number = as_value(tile_count(channels, self.granule)), span.indices // self.granule
-        tap, beyond = number // granules, granules * self.groups
-        granule = lang.where(tap < math.prod(taps), number % granules, beyond)
+        if is_symbolic(channels):  # the taps change fastest, since a division by a symbol would hold the copies up
+            count = lang.maximum(math.prod(taps), 1)
+            tap, granule = number % count, number // count
+        else:
+            tap = number // granules
+            granule = lang.where(tap < math.prod(taps), number % granules, granules * self.groups)
         return digits(
             tap, [lang.maximum(count, 1) for count in taps]
         ), granule * self.granule + span.indices % self.granule

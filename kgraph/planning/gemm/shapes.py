@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kgraph.analysis.occupancy import REGISTERS_FOR_ADDRESSES, occupancy, shared_budget
+from kgraph.analysis.occupancy import REGISTERS_FOR_ADDRESSES, launch_registers, occupancy, shared_budget
 from kgraph.dtypes import DType
 from kgraph.graph.descriptors import LINE_BYTES
 from kgraph.passes.epilogue import part_width
@@ -23,7 +23,7 @@ Tile = tuple[int, int, int]
 _ROWS, _COLUMNS = (64, 128, 192, 256), (8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256)
 _FRAGMENT_SIDES, _THREAD_TILE_SIDES = (16, 32, 64, 128, 256), (32, 64, 128)
 _MOST_STAGES, _MOST_COPIED_BY_THREADS, _MOST_THROUGH_REGISTERS, _THREAD_TILE_STAGES = 8, 4, 2, 2
-_ENOUGH_STAGES, _MOST_SUMS_OF_TWO_GROUPS = 4, 192
+_ENOUGH_STAGES, _MOST_SUMS_OF_TWO_GROUPS = 4, 160
 GROUP = 128  # the threads of a producer role, and of each of two paired workgroups
 _MOST_HELD = 64  # registers, for the tiles that are on their way to shared memory
 
@@ -129,7 +129,7 @@ class Sizer:
             most = max(roomy, min(tight, _ENOUGH_STAGES))  # up to there, a stage is worth the result's second buffer
             most = max(1, min(most, _MOST_STAGES if on_units else _THREAD_TILE_STAGES))
             depths, launched = [most, *[most // 2] * (resident == 1 and most > 1)], threads + GROUP
-            registers = min(registers, target.registers // (resident * launched))  # the producer gives its own up
+            registers = min(registers, launch_registers(target, resident * launched))  # the producer gives its own up
         else:
             useful = _MOST_COPIED_BY_THREADS if target.copy_widths else _MOST_THROUGH_REGISTERS
             useful = max(useful, self.forced_stages or 0)
