@@ -15,3 +15,17 @@ def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("example.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
     assert "kg" in runpy.run_path("example.py")
+
+
+def test_the_api_reference_is_current():
+    writer = runpy.run_path(ROOT / "docs" / "reference.py")
+    assert writer["PAGE"].read_text() == writer["page"](), "run python docs/reference.py"
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for file, anchor in re.findall(r"\]\((?!https:)([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+            target = page.parent / (file or page.name)
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+            anchors = {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+            assert target.exists() and (not anchor or anchor in anchors), f"{page.name}: {file}#{anchor}"

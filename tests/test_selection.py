@@ -11,7 +11,7 @@ from logic_files import gemm
 
 import kgraph as kg
 from kgraph.planning import selection
-from kgraph.planning.gemm import dense_storage
+from kgraph.planning.gemm.problem import dense_storage
 from kgraph.planning.selection import Hardware, MatchingTable, Row, Single, Solution
 from kgraph.planning.selection import predicates as p
 

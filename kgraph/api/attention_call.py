@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
-from kgraph.api.graphs import plan_attention
 from kgraph.dtypes import DType
 from kgraph.errors import ArgumentError
 from kgraph.graph.sizes import size_symbol, tile_count
@@ -20,6 +19,7 @@ from kgraph.planning.fmha.fields import DATA_TYPES
 from kgraph.planning.fmha.problem import MAX_SPLITS
 from kgraph.planning.fmha.programs import traced
 from kgraph.planning.plan import Plan
+from kgraph.planning.problems import plan_attention
 from kgraph.runtime.arrays import describe, library_of
 from kgraph.runtime.driver import chosen_target
 

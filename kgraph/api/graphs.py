@@ -14,13 +14,11 @@ from kgraph.graph.kernel import KernelGraph
 from kgraph.passes import Pipeline
 from kgraph.planning import fmha
 from kgraph.planning.conv import Conv
-from kgraph.planning.fmha.programs import variant_of
 from kgraph.planning.gemm import Gemm
 from kgraph.planning.gemm.choice import Wishes
-from kgraph.planning.gemm.config import checked_instruction
 from kgraph.planning.pipelines import pipeline_for, target_name
 from kgraph.planning.plan import CompiledKernel, Plan
-from kgraph.planning.problems import plan_problem
+from kgraph.planning.problems import plan_attention, plan_problem
 from kgraph.planning.stage import Stage
 from kgraph.runtime.arrays import CPU, describe, library_of
 from kgraph.sim.findings import CheckError, Finding
@@ -158,28 +156,3 @@ def torch_op(graph: KernelGraph | Plan, backward: Callable[..., Any] | None = No
     if isinstance(graph, Plan) and graph.problem is not None:
         raise ArgumentError("kg.torch_op is for your own kernels; kg.matmul, kg.conv2d and kg.attention are operators")
     return function_for(graph if isinstance(graph, Plan) else plan(_checked(graph)), backward)
-
-
-def plan_attention(
-    problem: fmha.Problem,
-    target: str | None = None,
-    tile: Sequence[int] | None = None,
-    num_stages: int | None = None,
-    pipeline: Pipeline | None = None,
-    instruction: Sequence[int] | None = None,
-) -> Plan:
-    problem.check()
-    if tile is not None and not (
-        isinstance(tile, Sequence)
-        and len(tile) == 2
-        and all(isinstance(side, int) and 0 < side <= 256 for side in tile)
-    ):
-        raise ArgumentError(f"attention's tile is (queries, keys), each from 1 to 256; not {tile!r}")
-
-    def adapt(schedule: Pipeline) -> Pipeline:
-        return pipeline_for(schedule._target, num_stages, pipeline or schedule, instruction)
-
-    registry = fmha.BuiltinRegistry(tile, adapt, target_name(target, pipeline))
-    hardware = registry._target_for(problem)
-    hardware.instructions_for(variant_of(problem).operand_dtype, checked_instruction(instruction))
-    return fmha.Dispatcher(registry, hardware.multiprocessors).plan(problem)

@@ -9,12 +9,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from kgraph.analysis.report import size_names
-from kgraph.api.graphs import pipeline_for, plan
+from kgraph.api.graphs import plan
 from kgraph.errors import ArgumentError, FormatError
 from kgraph.graph.kernel import KernelGraph
 from kgraph.io import load
 from kgraph.io.document import within
 from kgraph.passes import Pipeline
+from kgraph.planning.pipelines import pipeline_for
 from kgraph.planning.plan import Plan
 from kgraph.planning.stage import Stage
 from kgraph.targets import get_target, target_of

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from kgraph.codegen.source import Source
 from kgraph.errors import ArgumentError, GraphError
-from kgraph.graph import ops
 from kgraph.graph.expr import FALSE, INT32_MAX, ONE, TRUE, Expr, all_of, as_expr, ceil_div, symbol
 from kgraph.graph.indexing import stride_symbols
-from kgraph.graph.kernel import KernelGraph
 from kgraph.graph.parameters import MAX_AXIS, MAX_STRIDE, MULTIPROCESSORS, WIDEST_ACCESS, Parameter
+from kgraph.planning.execution import steps_of
 from kgraph.planning.plan import Plan
 from kgraph.planning.stage import Stage
 from kgraph.planning.workspace import lay_out
@@ -44,7 +43,7 @@ class Binding:
     def __init__(self, plan: Plan, fixed: Mapping[str, int] | None = None) -> None:
         self.plan, self.source = plan, Source(_RESERVED.split())
         self.parameters, self.buffers = plan._interface.signature.parameters, plan._interface.buffers
-        self.steps = list(_steps(plan.graph))
+        self.steps = [step if isinstance(step, str) else step.stage for step in steps_of(plan.graph)]
         self.stages = [step for step in self.steps if isinstance(step, Stage)]
         self.names = {p.name: self.source.identifier(p.name) for p in (*self.parameters, *self.buffers)}
         self.sizes: dict[str, Expr] = {}  # the launcher's arguments, for the symbols that the plan leaves open
@@ -194,12 +193,3 @@ def _variable(name: str) -> Expr:
 
 def _address(pointer: str) -> Expr:
     return symbol(f"(i64){pointer}")
-
-
-def _steps(graph: KernelGraph) -> Iterator[Stage | str]:
-    """Each stage to launch, and the name of each tensor to clear."""
-    for op in graph.control.walk(graph.root):
-        if isinstance(payload := graph.control[op], ops.Launch):
-            yield payload.stage
-        elif isinstance(payload, ops.Fill):
-            yield graph.coordinates[graph.mapper.need(op, "writes")].name

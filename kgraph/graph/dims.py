@@ -54,6 +54,8 @@ class Choice(StrEnum):
 
 
 class MemoryType(Choice):
+    """Where a tile is kept."""
+
     GLOBAL = "global"
     LDS = "lds"
     VGPR = "vgpr"
@@ -75,6 +77,8 @@ class LayoutType(Choice):
 
 @dataclass(frozen=True, kw_only=True)
 class Dimension:
+    """The base of every node of the coordinate graph."""
+
     size: Size = None
     stride: Size = None
     offset: Size = None

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 
 class KernelGraph:
+    """A kernel: its `coordinates` graph, its `control` graph, and the `mapper` between them."""
+
     def __init__(self) -> None:
         self.coordinates = CoordinateGraph()
         self.control = ControlGraph()
@@ -50,9 +52,11 @@ class KernelGraph:
 
     @property
     def kernel(self) -> ops.Kernel:
+        """The root's payload, which declares the parameters."""
         return self.control[self.root]
 
     def update_kernel(self, **changes: Any) -> None:
+        """Change fields of the root's payload."""
         self.control[self.root] = replace(self.kernel, **changes)
 
     def launch_axes(self) -> list[int]:
@@ -61,6 +65,7 @@ class KernelGraph:
         return [link.dimension for link in sorted(links, key=lambda link: link.axis)]
 
     def parameter_of(self, user: int) -> Parameter:
+        """The tensor parameter that a User dimension stands for."""
         return self.kernel.parameter(self.coordinates[user].name)
 
     def axes(self, memory: int) -> list[int]:

@@ -91,6 +91,8 @@ _COERCIONS: dict[str, Callable[[Any], Any]] = {
 
 @dataclass(frozen=True)
 class Operation:
+    """The base of every node of the control graph."""
+
     reads: ClassVar[Roles] = ()
     writes: ClassVar[Roles] = ()
     single_thread: ClassVar[bool] = False  # one thread issues it for the whole role
@@ -236,6 +238,8 @@ class Assign(Operation):
 
 
 class Transpose(Operation):
+    """Copies "source" to "dest", with its axes swapped."""
+
     reads, writes = ("source",), ("dest",)
 
 
@@ -338,18 +342,26 @@ class Store(Transfer):
 
 
 class LoadTiled(Load):
+    """Loads a tile from a tensor."""
+
     memory, reads, writes = dims.User, (dims.User,), (dims.MacroTile,)
 
 
 class StoreTiled(Store):
+    """Stores a tile to a tensor."""
+
     memory, reads, writes = dims.User, (dims.MacroTile,), (dims.User,)
 
 
 class LoadLDSTile(Load):
+    """Loads a tile from a buffer in shared memory."""
+
     memory, reads, writes = dims.LDS, (dims.LDS,), (dims.MacroTile,)
 
 
 class StoreLDSTile(Store):
+    """Stores a tile to a buffer in shared memory."""
+
     memory, reads, writes = dims.LDS, (dims.MacroTile,), (dims.LDS,)
 
 
@@ -363,10 +375,14 @@ class LoadTileAsync(Transfer):
 
 
 class LoadVGPR(Load):
+    """Loads a scalar from a tensor."""
+
     memory, registers, reads, writes = dims.User, dims.VGPR, (dims.User,), (dims.VGPR,)
 
 
 class StoreVGPR(Store):
+    """Stores a scalar to a tensor."""
+
     memory, registers, reads, writes = dims.User, dims.VGPR, (dims.VGPR,), (dims.User,)
 
 
@@ -416,6 +432,8 @@ class Barrier(Synchronisation):
 
 @dataclass(frozen=True)
 class Fence(Synchronisation):
+    """Orders ordinary accesses before those of a matrix unit or the copy engine."""
+
     kind: FenceKind
 
 

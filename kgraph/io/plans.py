@@ -16,6 +16,7 @@ from kgraph.io.pipelines import OwnPasses, decode_pipeline, encode_pipeline
 from kgraph.io.problems import decode_kernel, decode_problem, encode_kernel, encode_problem
 from kgraph.io.records import decode_at, decode_record, encode, encode_record
 from kgraph.planning import fmha
+from kgraph.planning.execution import steps_of
 from kgraph.planning.fmha.plan import AttentionPlan
 from kgraph.planning.fmha.sizing import AttentionWorkspace
 from kgraph.planning.plan import Plan
@@ -39,12 +40,7 @@ def encode_plan(plan: Plan) -> dict[str, Any]:
     if not plan.is_valid:
         raise FormatError("the plan has no kernel; its explain() says why")
     settings = plan._interface._asdict() | {"id": plan.id, "reasons": plan._reasons, "defaults": plan._defaults}
-    control, steps = plan.graph.control, list[dict[str, Any]]()
-    for op in control.walk(plan.graph.root):
-        if isinstance(control[op], ops.Fill):
-            steps.append({"clear": plan.graph.coordinates[plan.graph.mapper.need(op, "writes")].name})
-        elif isinstance(control[op], ops.Launch):
-            steps.append(_encode_launch(control[op]))
+    steps = [{"clear": step} if isinstance(step, str) else _encode_launch(step) for step in steps_of(plan.graph)]
     return {
         **({"problem": encode_problem(plan.problem)} if plan.problem else {}),
         **{name: encode(hint, settings[name]) for name, hint in _SETTINGS.items()},

@@ -15,7 +15,8 @@ from kgraph import lang
 from kgraph.dtypes import DType
 from kgraph.graph.descriptors import LINE_BYTES
 from kgraph.graph.sizes import Size, is_symbolic, size_symbol, tile_count
-from kgraph.kernels.products import Declarations, Operands, Tensors, TileProgram
+from kgraph.kernels.products import Operands
+from kgraph.kernels.program import Declarations, Tensors, TileProgram
 from kgraph.lang.program import Declaration
 from kgraph.lang.values import as_value
 

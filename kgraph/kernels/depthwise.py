@@ -15,7 +15,8 @@ from typing import Any
 from kgraph import lang
 from kgraph.graph.sizes import Size, tile_count
 from kgraph.kernels.conv import Axis, Windows, boxed, boxed_length, digits
-from kgraph.kernels.products import Declarations, Steps, Tensors, TileProgram
+from kgraph.kernels.products import Steps
+from kgraph.kernels.program import Declarations, Tensors, TileProgram
 from kgraph.lang.program import Declaration
 
 

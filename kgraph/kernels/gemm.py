@@ -11,7 +11,8 @@ from kgraph.dtypes import DType
 from kgraph.graph.descriptors import LINE_BYTES
 from kgraph.graph.sizes import Size, size_symbol, tile_count
 from kgraph.kernels.activations import Activation
-from kgraph.kernels.products import Declarations, Operands, Tensors, TileProgram, count
+from kgraph.kernels.products import Operands, count
+from kgraph.kernels.program import Declarations, Tensors, TileProgram
 from kgraph.lang.program import Declaration
 
 M, N, K = map(size_symbol, "MNK")

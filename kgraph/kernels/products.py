@@ -14,14 +14,11 @@ from typing import Any, ClassVar, NamedTuple
 from kgraph import lang
 from kgraph.dtypes import DType
 from kgraph.graph.dims import Choice
-from kgraph.graph.kernel import KernelGraph
-from kgraph.graph.parameters import Parameter
 from kgraph.graph.sizes import Size, size_symbol, tile_count
+from kgraph.kernels.program import Declarations, Tensors, TileProgram
 from kgraph.lang.program import Declaration
 from kgraph.lang.values import as_value
 
-Declarations = dict[str, Declaration]
-Tensors = dict[str, Any]
 SPLITS, SLICES, WORKERS = map(size_symbol, ("splits", "slices", "workers"))
 _BAND = 16  # rows of tiles that are visited together
 _IN_FLIGHT = 8  # partial results that a thread loads at once
@@ -84,32 +81,6 @@ class Operands(ABC):
     def steps(self, batch: Sequence[Any], tile: int) -> Any:
         """How many tiles along K this product of the batch has."""
         return tile_count(self.sizes()[3], tile)
-
-
-@dataclass(frozen=True)
-class TileProgram:
-    """Calling one builds its graph. Equal programs build equal graphs, so plans can share their binaries."""
-
-    @property
-    def name(self) -> str:
-        raise NotImplementedError
-
-    def declarations(self) -> Declarations:
-        raise NotImplementedError
-
-    def body(self, t: Tensors) -> None:
-        raise NotImplementedError
-
-    @property
-    def parameters(self) -> tuple[Parameter, ...]:
-        return tuple(declaration.parameter(name) for name, declaration in self.declarations().items())
-
-    def __call__(self) -> KernelGraph:
-        def program(**tensors: Any) -> None:
-            self.body(tensors)
-
-        program.__name__ = self.name
-        return lang.kernel(**self.declarations())(program)
 
 
 @dataclass(frozen=True)

@@ -150,6 +150,6 @@ def name_after_variables(frame: FrameType | None) -> None:
     coordinates = current().graph.coordinates
     for name, value in (frame.f_locals if frame else {}).items():
         value = value.start if isinstance(value, Span) else value
-        tag = value.dimension_in(current()) if isinstance(value, Value) else None
+        tag = value._dimension_in(current()) if isinstance(value, Value) else None
         if tag is not None and not coordinates[tag].name:
             coordinates[tag] = replace(coordinates[tag], name=name)

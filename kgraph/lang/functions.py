@@ -19,12 +19,13 @@ def full(value: Any, *shape: Span | int, dtype: object = "f32") -> Value:
     if len(shape) not in (0, 2):
         raise BuildError(f"a tile has two sides and a scalar none, but {len(shape)} were given")
     sizes = tuple(side.size if isinstance(side, Span) else checked_tile(side) for side in shape)
-    result = Value.allocate(sizes, register_dtype(dtype))
+    result = Value._allocate(sizes, register_dtype(dtype))
     result[...] = value if isinstance(value, Value) else cast(as_value(value).expr, result.dtype)
     return result
 
 
 def zeros(*shape: Span | int, dtype: object = "f32") -> Value:
+    """A variable that starts as 0: a tile with these two sides, or a scalar with none."""
     return full(0, *shape, dtype=dtype)
 
 
@@ -32,14 +33,15 @@ def through_shared(tile: Value) -> Value:
     """A copy of `tile` made through shared memory, after which other threads may hold its elements."""
     if not tile.shape or tile.dtype.kind == "bool":
         raise BuildError(f"through_shared takes a tile of numbers, not {tile!r}")
-    trace, result = current(), Value.allocate(tile.shape, tile.dtype)
+    trace, result = current(), Value._allocate(tile.shape, tile.dtype)
     buffer = add_buffer(trace.graph, "shared", tile.shape, tile.dtype)
-    trace.emit(ops.StoreLDSTile(), tile=tile.stored(), lds=buffer)
-    trace.emit(ops.LoadLDSTile(), lds=buffer, tile=result.stored())
+    trace.emit(ops.StoreLDSTile(), tile=tile._stored(), lds=buffer)
+    trace.emit(ops.LoadLDSTile(), lds=buffer, tile=result._stored())
     return result
 
 
 def where(condition: Any, a: Any, b: Any) -> Value:
+    """`a` where `condition` holds, and `b` elsewhere."""
     return elementwise("where", condition, a, b)
 
 
@@ -65,6 +67,7 @@ def _function(name: str) -> Callable[[Any], Value]:
         return elementwise(name, x)
 
     function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"The element-wise {name}, in f32."
     return function
 
 

@@ -33,6 +33,7 @@ class Declaration:
             raise BuildError("a tensor needs at least one axis; for a number, use lang.Scalar")
 
     def parameter(self, name: str) -> Parameter:
+        """The `ops.Parameter` that it declares under this name."""
         strides = tuple(size_symbol(f"{name}_stride{axis}") for axis in range(len(self.shape)))
         return Parameter(name, self.access, self.dtype, self.shape, strides)
 

@@ -38,7 +38,7 @@ class Tensor:
         if self._parameter.access is Access.ACCUMULATE:
             raise BuildError(f"{self._parameter.name} only takes atomic_add; declare it lang.InOut to read it")
         user, shape = self._address(key, storing=False)
-        result = Value.allocate(shape, self.dtype, f"{self._parameter.name}_{'tile' if shape else 'value'}")
+        result = Value._allocate(shape, self.dtype, f"{self._parameter.name}_{'tile' if shape else 'value'}")
         kind = ops.LoadTiled if shape else ops.LoadVGPR
         _emit(
             kind(fill=cast(as_expr(fill), self.dtype), mask=_fitted(mask, shape, "mask").astype("bool").expr),
@@ -63,7 +63,7 @@ class Tensor:
         user, shape = self._address(key, storing=True)
         value = _fitted(value, shape, f"value for {self._parameter.name}")
         if (value.shape, value.dtype) != (shape, self.dtype):
-            value = Value.computed(cast(value.expr, self.dtype), shape, self.dtype)
+            value = Value._computed(cast(value.expr, self.dtype), shape, self.dtype)
         kind = ops.StoreTiled if shape else ops.StoreVGPR
         _emit(kind(atomic=atomic, mask=_fitted(mask, shape, "mask").astype("bool").expr), user, value)
 
@@ -124,7 +124,7 @@ def _fitted(value: Any, shape: Shape, what: str) -> Value:
 
 
 def _emit(transfer: ops.Transfer, user: int, value: Value) -> None:
-    current().emit(transfer, user=user, **{"tile" if value.shape else "vgpr": value.stored()})
+    current().emit(transfer, user=user, **{"tile" if value.shape else "vgpr": value._stored()})
 
 
 class _Chain:

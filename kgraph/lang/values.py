@@ -43,28 +43,29 @@ class Value:
         self._block = self._trace.block
 
     @classmethod
-    def allocate(cls, shape: Shape, dtype: DType, name: str = "") -> Value:
+    def _allocate(cls, shape: Shape, dtype: DType, name: str = "") -> Value:
         payload = dims.MacroTile(shape, dtype=dtype, name=name) if shape else dims.VGPR(dtype, name=name)
         storage = current().graph.coordinates.add(payload)
         return cls(typed_ref(storage, dtype.kind), shape, dtype, storage)
 
     @classmethod
-    def computed(cls, expr: Expr, shape: Shape, dtype: DType) -> Value:
-        result = cls.allocate(shape, dtype)
-        current().emit(ops.Assign(expr), dest=result.stored())
+    def _computed(cls, expr: Expr, shape: Shape, dtype: DType) -> Value:
+        result = cls._allocate(shape, dtype)
+        current().emit(ops.Assign(expr), dest=result._stored())
         return result
 
     @property
     def expr(self) -> Expr:
+        """Its formula, as `ops.Assign` takes one."""
         current().check_visible("a value", self._trace, self._block)
         return self._expr
 
-    def stored(self) -> int:
+    def _stored(self) -> int:
         """The dimension that holds this value."""
         expr = self.expr
-        return self.storage or Value.computed(expr, self.shape, self.dtype).stored()
+        return self.storage or Value._computed(expr, self.shape, self.dtype)._stored()
 
-    def dimension_in(self, trace: Trace) -> int | None:
+    def _dimension_in(self, trace: Trace) -> int | None:
         """The one dimension that this value is, or is a multiple of."""
         terms, constant = self._expr.terms()
         (term, *others) = [*terms] or [self._expr]
@@ -113,11 +114,12 @@ class Value:
         value = as_value(value)
         if broadcast(self.shape, value.shape) != self.shape:
             raise BuildError(f"cannot put a value of shape {value.shape} into one of shape {self.shape}")
-        current().emit(ops.Assign(value.expr), dest=self.stored())
+        current().emit(ops.Assign(value.expr), dest=self._stored())
 
     def astype(self, dtype: object) -> Value:
+        """The value, rounded to another type."""
         dtype = register_dtype(dtype)
-        return (Value if self.storage is None else Value.computed)(cast(self.expr, dtype), self.shape, dtype)
+        return (Value if self.storage is None else Value._computed)(cast(self.expr, dtype), self.shape, dtype)
 
     @property
     def T(self) -> Value:
@@ -128,8 +130,8 @@ class Value:
         if self.storage is None:
             swapped = at_position([position(1, shape[1]), position(0, shape[0])])
             return Value(self.expr.substitute(swapped), shape, self.dtype)
-        result = Value.allocate(shape, self.dtype)
-        current().emit(ops.Transpose(), source=self.stored(), dest=result.stored())
+        result = Value._allocate(shape, self.dtype)
+        current().emit(ops.Transpose(), source=self._stored(), dest=result._stored())
         return result
 
     def __matmul__(self, other: Value) -> Value:
@@ -139,8 +141,8 @@ class Value:
             raise BuildError(f"cannot multiply tiles of shapes {self.shape} and {other.shape}")
         if self.dtype != other.dtype or self.dtype.kind != "float":
             raise BuildError(f"a product needs one floating-point type, not {self.dtype} and {other.dtype}; use astype")
-        result = Value.allocate((self.shape[0], other.shape[1]), DType.F32)
-        current().emit(ops.TensorContraction(), lhs=self.stored(), rhs=other.stored(), dest=result.stored())
+        result = Value._allocate((self.shape[0], other.shape[1]), DType.F32)
+        current().emit(ops.TensorContraction(), lhs=self._stored(), rhs=other._stored(), dest=result._stored())
         return result
 
     def sum(self, axis: int) -> Value:
@@ -148,9 +150,11 @@ class Value:
         return self._reduce(ops.Combine.ADD, axis)
 
     def max(self, axis: int) -> Value:
+        """The greatest along an axis, which keeps length 1."""
         return self._reduce(ops.Combine.MAX, axis)
 
     def min(self, axis: int) -> Value:
+        """The least along an axis, which keeps length 1."""
         return self._reduce(ops.Combine.MIN, axis)
 
     def _reduce(self, combine: ops.Combine, axis: int) -> Value:
@@ -158,8 +162,8 @@ class Value:
             raise BuildError(f"a reduction takes a tile and the axis 0 or 1, not shape {self.shape} and axis {axis}")
         source = self.astype(DType.I32) if self.dtype is DType.BOOL else self
         shape = (self.shape[0], 1) if axis % 2 else (1, self.shape[1])
-        result = Value.allocate(shape, ARITHMETIC[source.dtype.kind])
-        current().emit(ops.Reduce(combine, axis % 2), source=source.stored(), dest=result.stored())
+        result = Value._allocate(shape, ARITHMETIC[source.dtype.kind])
+        current().emit(ops.Reduce(combine, axis % 2), source=source._stored(), dest=result._stored())
         return result
 
 
@@ -196,4 +200,4 @@ def evaluated(expr: Expr, operands: list[Value]) -> Value:
     result = formula(expr, broadcast(*(value.shape for value in operands)))
     if all(value.storage is None for value in operands):
         return result
-    return Value.computed(result.expr, result.shape, result.dtype)
+    return Value._computed(result.expr, result.shape, result.dtype)

@@ -35,6 +35,7 @@ class Step:
 
     @property
     def name(self) -> str:
+        """That of its pass."""
         return getattr(self.run, "__name__", type(self.run).__name__)
 
     def __str__(self) -> str:
@@ -42,6 +43,7 @@ class Step:
         return f"{self.name}({', '.join(shown)})"
 
     def apply(self, graph: KernelGraph) -> KernelGraph:
+        """Run the pass, with its options."""
         edits = graph.edits
         result = self.run(graph, **self.options)
         if not isinstance(result, KernelGraph) or graph.edits != edits:
@@ -78,6 +80,7 @@ class History(Sequence[KernelGraph]):
         return self._graphs[self.names.index(key)]
 
     def copy(self) -> History:
+        """A history whose graphs can be edited without changing these."""
         twin = History(self._graphs[0])
         twin._graphs, twin._steps = [graph.copy() for graph in self._graphs], list(self._steps)
         twin.names, twin.skipped = list(self.names), dict(self.skipped)
@@ -114,6 +117,7 @@ class Pipeline:
         return f"<Pipeline: {', '.join(step.name for step in self.steps)}>"
 
     def run(self, graph: KernelGraph) -> History:
+        """Apply each step that applies, and keep every graph."""
         graph.validate()
         history = History(graph.copy())
         for number, step in enumerate(self.steps):
@@ -147,10 +151,12 @@ class Pipeline:
         return Pipeline((*self.steps[:place], Step(run, options), *self.steps[place:]))
 
     def without(self, *names: str) -> Pipeline:
+        """Leave out the steps of these names."""
         self._require(*names)
         return Pipeline(tuple(step for step in self.steps if step.name not in names))
 
     def with_options(self, name: str, /, **options: Any) -> Pipeline:
+        """Set options of the steps of this name."""
         self._require(name)
         return Pipeline(
             tuple(replace(s, options={**s.options, **options}) if s.name == name else s for s in self.steps)
@@ -161,6 +167,7 @@ class Pipeline:
         return Pipeline(self.steps[self._index(name) + 1 :])
 
     def unoptimised(self) -> Pipeline:
+        """Only the steps that a kernel cannot do without."""
         return Pipeline(tuple(step for step in self.steps if not step.optimising))
 
     @property

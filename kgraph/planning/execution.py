@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +29,15 @@ class Interface(NamedTuple):
     broadcast: Collection[str]  # the inputs that may have fewer axes, or axes of length 1
 
 
+def steps_of(graph: KernelGraph) -> Iterator[ops.Launch | str]:
+    """Those of a plan, in order: each a launch, or the name of a tensor to clear."""
+    for op in graph.control.walk(graph.root):
+        if isinstance(payload := graph.control[op], ops.Launch):
+            yield payload
+        elif isinstance(payload, ops.Fill):
+            yield graph.coordinates[graph.mapper.need(op, "writes")].name
+
+
 class Execution:
     """Everything about a call that does not depend on addresses. Making one raises whatever a call could."""
 
@@ -50,14 +59,14 @@ class Execution:
         forms = forms | self._missing | self._buffers
         self._steps: list[tuple[list[str], Call | None]] = []  # no call means: clear this tensor
         updates = Counter[str]()
-        for op in graph.control.walk(graph.root):
-            if isinstance(payload := graph.control[op], ops.Fill):
-                self._steps.append(([graph.coordinates[graph.mapper.need(op, "writes")].name], None))
-            elif isinstance(payload, ops.Launch):
-                parameters = payload.stage.parameters
+        for step in steps_of(graph):
+            if isinstance(step, str):
+                self._steps.append(([step], None))
+            else:
+                parameters = step.stage.parameters
                 own = {parameter.name: forms[parameter.name] for parameter in parameters if parameter.is_tensor}
                 follows = bool(self._steps and self._steps[-1][1])
-                call = payload.stage._call(own, self.values, interface.may_alias, follows)
+                call = step.stage._call(own, self.values, interface.may_alias, follows)
                 self._steps.append(([p.name for p in parameters], call))
                 updates.update(p.name for p in parameters if p.access in (Access.INOUT, Access.ACCUMULATE))
         for _, later in self._steps[1:]:  # so that a refusal does not wait for the stages before it

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 
+from kgraph.graph.expr import INT32_MAX
+
 AUTOMATIC = -1  # the split_k that leaves the choice to the kernel
-INT32_MAX = 2**31 - 1
 _DECIMAL = re.compile("(-?)0*([0-9]{1,10})")
 
 

@@ -18,7 +18,7 @@ from kgraph.graph.indexing import symbols_of
 from kgraph.graph.kernel import KernelGraph
 from kgraph.graph.parameters import Parameter
 from kgraph.graph.sizes import Size
-from kgraph.planning.execution import Execution, Interface
+from kgraph.planning.execution import Execution, Interface, steps_of
 from kgraph.planning.stage import Stage
 from kgraph.planning.workspace import Workspace, lay_out
 from kgraph.runtime.arrays import Form, describe
@@ -70,8 +70,7 @@ class Plan:
         return cls(ops.Kernel(stage.name, stage.parameters), [ops.Launch(stage)], **settings)
 
     def _launches(self) -> list[ops.Launch]:
-        payloads = (self.graph.control[op] for op in self.graph.control.walk(self.graph.root))
-        return [payload for payload in payloads if isinstance(payload, ops.Launch)]
+        return [step for step in steps_of(self.graph) if not isinstance(step, str)]
 
     @property
     def stages(self) -> list[Stage]:

@@ -1,16 +1,22 @@
-"""The problems that are products, GEMM and convolution, under one planner."""
+"""From a problem to its plan. GEMM and convolution are both products, and share one planner."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from kgraph.errors import ArgumentError
 from kgraph.graph.parameters import Storage
+from kgraph.passes import Pipeline
+from kgraph.planning import fmha
 from kgraph.planning.conv import Conv
 from kgraph.planning.conv import planner as conv
+from kgraph.planning.fmha.programs import variant_of
 from kgraph.planning.gemm import Gemm
 from kgraph.planning.gemm import planner as gemm
 from kgraph.planning.gemm.choice import Wishes
+from kgraph.planning.gemm.config import checked_instruction
 from kgraph.planning.gemm.space import Forced, Space, space_of
+from kgraph.planning.pipelines import pipeline_for, target_name
 from kgraph.planning.plan import Plan
 from kgraph.runtime.driver import chosen_target
 
@@ -32,3 +38,28 @@ def plan_problem(
     if isinstance(problem, Gemm):
         return gemm.plan_gemm(problem, hardware, wishes, storage)
     return conv.plan_conv(problem, hardware, wishes, storage)
+
+
+def plan_attention(
+    problem: fmha.Problem,
+    target: str | None = None,
+    tile: Sequence[int] | None = None,
+    num_stages: int | None = None,
+    pipeline: Pipeline | None = None,
+    instruction: Sequence[int] | None = None,
+) -> Plan:
+    problem.check()
+    if tile is not None and not (
+        isinstance(tile, Sequence)
+        and len(tile) == 2
+        and all(isinstance(side, int) and 0 < side <= 256 for side in tile)
+    ):
+        raise ArgumentError(f"attention's tile is (queries, keys), each from 1 to 256; not {tile!r}")
+
+    def adapt(schedule: Pipeline) -> Pipeline:
+        return pipeline_for(schedule._target, num_stages, pipeline or schedule, instruction)
+
+    registry = fmha.BuiltinRegistry(tile, adapt, target_name(target, pipeline))
+    hardware = registry._target_for(problem)
+    hardware.instructions_for(variant_of(problem).operand_dtype, checked_instruction(instruction))
+    return fmha.Dispatcher(registry, hardware.multiprocessors).plan(problem)

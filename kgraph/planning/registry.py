@@ -43,9 +43,11 @@ class Registry(Generic[KernelT]):
         return iter(self.get_all())
 
     def size(self) -> int:
+        """How many kernels it holds."""
         return len(self)
 
     def clear(self) -> None:
+        """Remove every kernel."""
         self._entries.clear()
 
     def register(self, kernel: KernelT, priority: Priority | str | int = Priority.NORMAL) -> bool:
@@ -67,6 +69,7 @@ class Registry(Generic[KernelT]):
         return entry and entry[0]
 
     def get_all(self) -> list[KernelT]:
+        """Every kernel, the preferred first."""
         entries = sorted(self._entries.values(), key=lambda e: (-e[1].level, e[0].order, e[0].identifier))
         return [kernel for kernel, _ in entries]
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from kgraph import lang
 from kgraph.kernels.attention.sequences import HK, HQ, SK, SQ, B, Cache
-from kgraph.kernels.attention.variant import Declarations, Program, Tiling, Variant
+from kgraph.kernels.attention.variant import Program, Tiling, Variant
+from kgraph.kernels.program import Declarations
 from kgraph.lang.values import Value
 
 

@@ -11,7 +11,8 @@ from kgraph.dtypes import DType
 from kgraph.graph.sizes import Size, size_symbol
 from kgraph.kernels.attention.scores import Place, Scores
 from kgraph.kernels.attention.sequences import HK, HQ, B, Tokens
-from kgraph.kernels.attention.variant import Declarations, Program, Tiling, Variant
+from kgraph.kernels.attention.variant import Program, Tiling, Variant
+from kgraph.kernels.program import Declarations
 from kgraph.lang.values import Value, as_value
 
 WIDEST_GRADIENT = 128  # columns of dk and of dv that fit in registers together

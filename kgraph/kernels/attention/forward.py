@@ -11,7 +11,8 @@ from kgraph.dtypes import DType
 from kgraph.graph.sizes import size_symbol
 from kgraph.kernels.attention.scores import Place, Scores, finite
 from kgraph.kernels.attention.sequences import HK, HQ, B, Cache, Tokens, integer
-from kgraph.kernels.attention.variant import Declarations, Program, Tiling, Variant
+from kgraph.kernels.attention.variant import Program, Tiling, Variant
+from kgraph.kernels.program import Declarations
 from kgraph.lang.values import Value, as_value
 
 SPLITS = size_symbol("splits")

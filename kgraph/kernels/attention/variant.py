@@ -9,13 +9,12 @@ from typing import Any, Literal
 
 from kgraph import lang
 from kgraph.dtypes import DType
-from kgraph.graph.kernel import KernelGraph
-from kgraph.graph.parameters import WIDEST_ACCESS, Parameter
+from kgraph.graph.parameters import WIDEST_ACCESS
 from kgraph.graph.sizes import size_symbol, tile_count
+from kgraph.kernels.program import Declarations, Tensors, TileProgram
 from kgraph.lang.formulas import Formula
 from kgraph.lang.program import Declaration
 
-Declarations = dict[str, Declaration]
 Lengths = Literal["seqlen", "cu_seqlen"] | None
 SEED_WORDS = ("seed_low", "seed_high", "offset_low", "offset_high")
 
@@ -162,12 +161,23 @@ class Program:
     declare: Callable[[Variant], Declarations]
     body: Callable[[Variant, Tiling, Any], None]
 
-    def parameters(self, variant: Variant) -> tuple[Parameter, ...]:
-        return tuple(declaration.parameter(name) for name, declaration in self.declare(variant).items())
+    def __call__(self, variant: Variant, tiling: Tiling | None = None) -> TileProgram:
+        """Its parameters need no `tiling`."""
+        return _Built(self, variant, tiling)
 
-    def build(self, variant: Variant, tiling: Tiling) -> KernelGraph:
-        def run(**parameters: Any) -> None:
-            self.body(variant, tiling, SimpleNamespace(**parameters))
 
-        run.__name__ = self.name
-        return lang.kernel(**self.declare(variant))(run)
+@dataclass(frozen=True)
+class _Built(TileProgram):
+    program: Program
+    variant: Variant
+    tiling: Any
+
+    @property
+    def name(self) -> str:
+        return self.program.name
+
+    def declarations(self) -> Declarations:
+        return self.program.declare(self.variant)
+
+    def body(self, t: Tensors) -> None:
+        self.program.body(self.variant, self.tiling, SimpleNamespace(**t))

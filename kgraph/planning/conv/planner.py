@@ -10,7 +10,7 @@ from kgraph.graph.parameters import Storage
 from kgraph.graph.sizes import Size
 from kgraph.kernels.conv import ChannelsLast, spatial
 from kgraph.kernels.depthwise import Depthwise, TapsFirst
-from kgraph.kernels.products import TileProgram
+from kgraph.kernels.program import TileProgram
 from kgraph.planning.conv.problem import Conv
 from kgraph.planning.conv.workload import NAMES, check_runnable, choose_box, dense_storage, windows_of, workload
 from kgraph.planning.gemm.choice import Wishes, choose

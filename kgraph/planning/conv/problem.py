@@ -24,6 +24,8 @@ _LEAST = {"size": 1, "filter": 1, "stride": 1, "padding": 0, "dilation": 1, "out
 
 
 class Direction(Choice):
+    """Which tensor a convolution computes: y, dx or dw."""
+
     FORWARD = "forward"
     BACKWARD_DATA = "backward_data"
     BACKWARD_WEIGHTS = "backward_weights"
@@ -165,6 +167,7 @@ class Conv:
 
     @property
     def out_size(self) -> tuple[int, ...]:
+        """The spatial sizes of y."""
         return tuple(map(self._out_size, range(self.rank)))
 
     @property
@@ -190,6 +193,7 @@ class Conv:
 
     @property
     def gemm(self) -> GemmView:
+        """The M, N and K of one group's product."""
         p = self.plain()
         c, k, taps = p.c // p.groups, p.k // p.groups, math.prod(p.filter)
         inputs, outputs = p.n * math.prod(p.size), p.n * math.prod(p.out_size)

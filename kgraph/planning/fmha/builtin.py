@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
-from kgraph.graph.kernel import KernelGraph
 from kgraph.graph.parameters import Storage
 from kgraph.graph.sizes import is_symbolic, tile_count
 from kgraph.kernels.attention.backward import DQ_DK_DV
 from kgraph.kernels.attention.forward import FORWARD
-from kgraph.kernels.attention.variant import Program, Tiling, Variant
+from kgraph.kernels.attention.variant import Tiling
 from kgraph.passes import Pipeline
 from kgraph.planning.fmha.designs import LONG, Design, designs
 from kgraph.planning.fmha.fields import DATA_TYPES, ApiFamily, MaskType, QScaleType
@@ -69,26 +68,15 @@ def _kernel(problem: Problem, target: Target, design: Design, pipeline: Pipeline
 
 
 def _stage(problem: Problem, tiling: Tiling, pipeline: Pipeline) -> Stage:
-    program, variant = program_of(problem.requested_family), variant_of(problem)
-    parameters = program.parameters(variant)
+    variant = variant_of(problem)
+    program = program_of(problem.requested_family)(variant, tiling)
+    parameters = program.parameters
     sizes = {name: size for name, size in kernel_sizes(problem).items() if not is_symbolic(size)}
     storage = {p.name: p.usual_storage(sizes) for p in parameters if p.is_tensor}
     if "v" in storage and not problem.is_v_rowmajor and not variant.paging:
         length = sizes.get("Sk", LONG)
         storage["v"] = Storage.of((2, 2, length, problem.hdim_v), (length, length, 1, length), variant.dtype)
-    return Stage(_Recipe(program, variant, tiling), pipeline, storage, parameters)
-
-
-@dataclass(frozen=True)
-class _Recipe:
-    """Equal recipes build equal graphs, so plans for different sizes share their binaries."""
-
-    program: Program
-    variant: Variant
-    tiling: Tiling
-
-    def __call__(self) -> KernelGraph:
-        return self.program.build(self.variant, self.tiling)
+    return Stage(program, pipeline, storage, parameters)
 
 
 class BuiltinRegistry(Registry):
@@ -111,9 +99,9 @@ class BuiltinRegistry(Registry):
         return chosen_target(self._target or (problem.gfx_arch if problem.gfx_arch in TARGETS else None))
 
     def candidates(self, problem: Problem) -> list[Kernel]:
-        return [*self.get_all(), *self.by_cost(problem)]
+        return [*self.get_all(), *self._by_cost(problem)]
 
-    def by_cost(self, problem: Problem) -> list[Kernel]:
+    def _by_cost(self, problem: Problem) -> list[Kernel]:
         target, is_main = self._target_for(problem), program_of(problem.requested_family) in (FORWARD, DQ_DK_DV)
         for dtype in DATA_TYPES.get(problem.data_type, ()):
             target.check_dtype(dtype)
@@ -126,5 +114,5 @@ class BuiltinRegistry(Registry):
         ranked = sorted(found, key=partial(_cost, problem, target))
         return [_kernel(problem, target, design, adapt(design.pipeline(target))) for design in ranked]
 
-    def heuristic(self, problem: Problem) -> list[str]:
-        return [kernel.identifier for kernel in self.by_cost(problem)]
+    def _heuristic(self, problem: Problem) -> list[str]:
+        return [kernel.identifier for kernel in self._by_cost(problem)]

@@ -40,19 +40,22 @@ class Dispatcher:
         self._heuristic: Heuristic | None = None
         self._warmups, self._repeats = 5, 10
         if isinstance(self.registry, BuiltinRegistry):
-            self.set_heuristic(self.registry.heuristic)
+            self.set_heuristic(self.registry._heuristic)
 
     def set_heuristic(self, heuristic: Heuristic) -> None:
         """Try the identifiers that `heuristic` gives for each stage's problem, in order, before first_fit."""
         self._heuristic, self.strategy = heuristic, Strategy.HEURISTIC
 
     def set_strategy(self, strategy: Strategy | str) -> None:
+        """Choose how `select` orders the kernels that support a problem."""
         self.strategy = Strategy.of(strategy)
 
     def set_benchmarking(self, enabled: bool) -> None:
+        """Choose whether `run` times its calls."""
         self.benchmarking_enabled = bool(enabled)
 
     def set_timing(self, warmups: int, repeats: int) -> None:
+        """Set how many calls `run` discards, and how many it times."""
         if warmups < 0 or repeats < 1:
             raise ArgumentError(
                 f"timing needs warmups of at least 0 and repeats of at least 1, not {warmups}, {repeats}"

@@ -73,12 +73,15 @@ class Algorithm:
 
 @dataclass(frozen=True)
 class KernelKey:
+    """What a kernel computes, how it does so, and for which architecture."""
+
     signature: Signature = field(default_factory=Signature)
     algorithm: Algorithm = field(default_factory=Algorithm)
     gfx_arch: str = ""  # empty means any
 
     @cached_property
     def identifier(self) -> str:
+        """A text that differs for every two keys that do."""
         parts = spelled(self.signature), spelled(self.algorithm), spelled(self, ("gfx_arch",))
         return self.signature.family + "".join(f"[{part}]" for part in parts)
 
@@ -107,14 +110,17 @@ class Kernel:
 
     @property
     def identifier(self) -> str:
+        """That of its key."""
         return self.key.identifier
 
     @property
     def order(self) -> tuple[Any, ...]:
+        """Sorts kernels of equal priority, the preferred first."""
         signature, algorithm = self.key.signature, self.key.algorithm
         return algorithm.selection_rank, signature.hdim_q, signature.hdim_v, algorithm.tile_shape.m0, self.name
 
     def supports(self, problem: Problem) -> bool:
+        """Whether it can run a problem."""
         return self._predicate(problem)
 
     def refusals(self, problem: Problem) -> list[Refusal]:

@@ -143,7 +143,7 @@ def assemble(problem: Problem, selections: list[Selection]) -> AttentionPlan:
 
 def _launch(selection: Selection) -> ops.Launch:
     """Where no kernel was selected to convert dq, the executor's own does it."""
-    problem, kernel = selection.problem, selection.kernel or BuiltinRegistry().by_cost(selection.problem)[0]
+    problem, kernel = selection.problem, selection.kernel or BuiltinRegistry()._by_cost(selection.problem)[0]
 
     def no_program() -> Any:
         raise NoKernelError(f"{kernel.name} is only a key: it has no program to run")
@@ -151,7 +151,7 @@ def _launch(selection: Selection) -> ops.Launch:
     if kernel.build:
         stage = kernel.build(problem)
     else:
-        parameters = program_of(problem.requested_family).parameters(variant_of(problem))
+        parameters = program_of(problem.requested_family)(variant_of(problem)).parameters
         stage = Stage(no_program, Pipeline(()), parameters=parameters)
     stage.name, stage.family, stage.kernel = kernel.name, problem.requested_family, kernel
     return ops.Launch(stage, implicit=selection.kernel is None)

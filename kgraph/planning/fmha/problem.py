@@ -71,30 +71,37 @@ class Problem(Features):
 
     @property
     def eff_q(self) -> Size:
+        """The longest sequence of queries."""
         return self.max_seqlen_q if _is_positive(self.max_seqlen_q) else self.seqlen_q
 
     @property
     def eff_k(self) -> Size:
+        """The longest sequence of keys."""
         return self.max_seqlen_k if _is_positive(self.max_seqlen_k) else self.seqlen_k
 
     @property
     def variable_q(self) -> bool:
+        """Whether the sequences of queries may differ in length."""
         return self.is_group_mode or self.has_seqstart_q or self.has_seqlen_q or self.has_cu_seqlen_q
 
     @property
     def variable_k(self) -> bool:
+        """Whether the sequences of keys may differ in length."""
         return self.is_group_mode or self.has_seqstart_k or self.has_seqlen_k or self.has_cu_seqlen_k or self.is_gappy
 
     @property
     def is_valid(self) -> bool:
+        """Whether no field is unset."""
         return not self.unset_fields()
 
     def unset_fields(self) -> list[str]:
+        """The fields that every problem needs, and this one lacks."""
         sizes = ("batch", "hdim_q", "hdim_v", "nhead_q", "nhead_k")
         return ["data_type"] * (not self.data_type) + [name for name in sizes if not _is_positive(getattr(self, name))]
 
     @property
     def num_ops(self) -> Size:
+        """The FLOPs of the forward pass, with no mask."""
         if not all(map(_is_positive, (self.batch, self.nhead_q, self.eff_q, self.eff_k, self.hdim_q, self.hdim_v))):
             return 0
         return 2 * self.batch * self.nhead_q * self.eff_q * self.eff_k * (self.hdim_q + self.hdim_v)

@@ -11,6 +11,8 @@ from kgraph.planning.fmha.problem import Problem
 
 
 class Registry(registry.Registry[Kernel]):
+    """Attention kernels, by identifier."""
+
     def candidates(self, problem: Problem) -> list[Kernel]:
         """The kernels to consider for one stage. A subclass may make them on demand."""
         return self.get_all()
@@ -24,6 +26,7 @@ class Registry(registry.Registry[Kernel]):
         return self._keep(lambda kernel: kernel.key.signature.receipt < 0 or kernel.key.signature.receipt == receipt)
 
     def available_receipts(self) -> list[int]:
+        """The build sets that its kernels belong to."""
         return sorted({kernel.key.signature.receipt for kernel in self if kernel.key.signature.receipt >= 0})
 
     def to_json(self, statistics: bool = True) -> str:

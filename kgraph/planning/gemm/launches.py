@@ -12,7 +12,8 @@ from kgraph.errors import ArgumentError
 from kgraph.graph import ops
 from kgraph.graph.parameters import Access, Parameter, Storage
 from kgraph.graph.sizes import Size, is_symbolic
-from kgraph.kernels.products import Finish, Operands, Product, Reduction, TileProgram
+from kgraph.kernels.products import Finish, Operands, Product, Reduction
+from kgraph.kernels.program import TileProgram
 from kgraph.passes import Pipeline, default_pipeline
 from kgraph.planning.gemm.choice import Choice, Wishes
 from kgraph.planning.gemm.config import Config

@@ -132,6 +132,7 @@ class Gemm:
 
     @property
     def batch_shape(self) -> tuple[Size, ...]:
+        """The batch axes, of which there may be none."""
         return self.batch if isinstance(self.batch, tuple) else () if self.batch == 1 else (self.batch,)
 
 

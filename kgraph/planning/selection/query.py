@@ -15,7 +15,7 @@ from kgraph.errors import ArgumentError
 from kgraph.graph.sizes import is_symbolic
 from kgraph.planning.conv.databases import database_key
 from kgraph.planning.conv.problem import Conv
-from kgraph.planning.gemm import Gemm, Mode, sum_dtype
+from kgraph.planning.gemm.problem import Gemm, Mode, sum_dtype
 
 SIZES = ("m", "n", "batch", "k")  # the order of size indices, in predicates and in files
 _VARIANTS = ("xf32", "pointer_batched", "grouped", "gradient", "auxiliary_output", "sparse_a", "sparse_b")

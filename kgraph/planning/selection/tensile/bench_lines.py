@@ -10,7 +10,7 @@ from typing import Any
 
 from kgraph.dtypes import DType, as_dtype
 from kgraph.errors import ArgumentError, KGraphError
-from kgraph.planning.gemm import Gemm, Mode
+from kgraph.planning.gemm.problem import Gemm, Mode
 from kgraph.planning.logs import Command, joined_lines
 
 _COMMAND = re.compile(r"(rocblas|hipblaslt)-bench(?:\.exe)?[\"']?\s+(-[^#|<>;&]*)", re.IGNORECASE)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
-from kgraph.planning.gemm import Mode
+from kgraph.planning.gemm.problem import Mode
 from kgraph.planning.predicates import And, Predicate
 from kgraph.planning.selection import predicates
 from kgraph.planning.selection.predicates import Field
