@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 
 import kgraph as kg
 from kgraph.cli import app
+from kgraph.graph import ops
 from kgraph.planning import selection, tuning
 from kgraph.planning.conv.reference import sampled_places, terms
 from kgraph.planning.plan import Plan
@@ -50,6 +51,37 @@ def test_random_problems_on_the_gpu(gpu, seed):
 )
 def test_narrow_channels(device, problem, direction):
     assert_close(*run(device, kg.plan(replace(problem, direction=direction))))
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize(
+    "problem",
+    [
+        kg.Conv(2, 40, 40, (19, 6), (3, 5), stride=(2, 1), padding=2, dilation=(1, 2), groups=40, bias=True),
+        kg.Conv(1, 6, 6, (7,), 4, stride=3, groups=6, layout="NCL", transposed=True, output_padding=1, dtype="f32"),
+    ],
+    ids=["strided and dilated", "transposed"],
+)
+def test_depthwise_convolutions_use_no_tile_product(device, problem, direction):
+    plan = kg.plan(replace(problem, direction=direction))
+    assert plan.id.startswith("depthwise")
+    assert_close(*run(device, plan))
+
+
+@pytest.mark.parametrize(
+    ("channels", "direction", "id"),
+    [
+        (3, "forward", "conv_64x16x32_s4_pack_ab+1"),
+        (3, "backward_weights", "conv_weights_64x64x64_s4_pack_b+2"),
+        (32, "forward", "conv_64x16x32_s4+1"),
+    ],
+    ids=["folded", "folded weights", "half a line"],
+)
+def test_a_few_channels_are_copied_in_bulk(device, channels, direction, id):
+    plan = kg.plan(kg.Conv(2, channels, 16, (11, 13), (3, 5), 2, 2, (1, 2), direction=direction), id=id)
+    (product,) = [stage for stage in plan.stages if stage.name in ("conv", "conv_weights")]
+    assert len(product.history["select_bulk_copies"].control.find(ops.LoadTileDirect2LDS)) == 2
+    assert_close(*run(device, plan))
 
 
 @pytest.mark.parametrize("split_k", [2, 5], ids=["uneven", "empty"])

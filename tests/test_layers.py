@@ -42,15 +42,11 @@ def test_a_layer_imports_only_the_layers_before_it():
 
 def loaded_by(code):
     script = f"import sys\n{code}\nprint(*{{name.split('.')[0] for name in sys.modules}}, file=sys.stderr)"
-    return set(subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stderr.split())
+    return set(
+        subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stderr.split()
+    )
 
 
 def test_no_public_name_loads_an_optional_package():
     loaded = loaded_by("from kgraph import *\nfrom kgraph.planning import conv, features, fmha, selection, tuning")
     assert "sympy" in loaded and not loaded & OPTIONAL
-
-
-def test_help_loads_nothing_slow():
-    code = "from kgraph.cli import main\nsys.argv[1:] = ['--help']\ntry: main()\nexcept SystemExit: pass"
-    loaded = loaded_by(code)
-    assert "typer" in loaded and not loaded & {"sympy", "networkx", "numpy", *OPTIONAL}

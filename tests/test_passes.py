@@ -43,6 +43,47 @@ def test_pipelines_with_more_and_fewer_trips_than_stages(device, random, roles, 
     assert_close(device.call(plan, a, b, sizes=TWO_WORKGROUPS), wide(a) @ wide(b))
 
 
+@pytest.mark.parametrize("depth", [40, 264], ids=["fewer trips than parts", "more"])
+def test_an_epilogue_is_fetched_early_and_stored_during_the_next_tile(device, random, depth):
+    @lang.kernel(a=lang.In("M K", "f16"), b=lang.In("K N", "f16"), c=lang.In("M N", "f16"), d=lang.Out("M N", "f16"))
+    def added(a, b, c, d):
+        i, j = lang.grid(d.shape[0], tile=64), lang.grid(d.shape[1], tile=192)
+        total = lang.zeros(i, j)
+        for k in lang.loop(a.shape[1], tile=64):
+            total += a[i, k] @ b[k, j]
+        d[i, j] = total + c[i, j]
+
+    plan, (a, b) = kg.plan(added), (random(136, depth, dtype="f16"), random(depth, 200, dtype="f16"))
+    assert {"stage_loads", "defer_stores"} <= set(plan.stages[0].history.names)
+    for c in (random(136, 200, dtype="f16"), np.broadcast_to(random(200, dtype="f16"), (136, 200))):
+        assert_close(device.call(plan, a, b, c, sizes=TWO_WORKGROUPS), wide(a) @ wide(b) + c)
+
+
+def test_a_transposed_product_is_turned_on_its_way_to_the_copy_engine(device, operands):
+    a, b = operands
+    plan = kg.plan(kg.Gemm(264, 136, 328, "f16", "rrr"), id="gemm_96x128x64_s4_swapped+1")
+    assert "store_turned_matrices(" in plan.stages[0].source()
+    assert_close(device.call(plan, a, b), wide(a) @ wide(b))
+
+
+@pytest.mark.parametrize(
+    ("start", "is_read_in_loop", "applies"), [(0, False, True), (1, False, False), (0, True, False)]
+)
+def test_lanes_add_their_shares_late_only_where_no_one_can_tell(device, random, start, is_read_in_loop, applies):
+    @lang.kernel(x=lang.In("8 N"), y=lang.Out("8 1"))
+    def decayed_sum(x, y):
+        total, seen = lang.full(start, 8, 1), lang.zeros(8, 1)
+        for j in lang.loop(x.shape[1], tile=32):
+            total[...] = total * 0.5 + x[:, j].sum(1)
+            if is_read_in_loop:
+                seen[...] = total
+        y[:, :] = seen if is_read_in_loop else total
+
+    plan, x = kg.plan(decayed_sum), random(8, 96)
+    assert ("defer_exchanges" in plan.stages[0].history.names) == applies
+    assert_close(device.call(plan, x), start / 8 + wide(x).reshape(8, 3, 32).sum(2) @ [[0.25], [0.5], [1]])
+
+
 @pytest.mark.parametrize(("height", "width"), [(8, 3), (7, 5), (2, 4), (9, 1)])
 def test_grouped_order_visits_each_tile_once_band_by_band(height, width):
     graph = passes.group_tiles(passes.distribute_workgroups(programs.gemm((1, 1, 1))), rows=4)

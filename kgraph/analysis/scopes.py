@@ -12,13 +12,13 @@ import sympy
 
 from kgraph.analysis.assumptions import Assumptions
 from kgraph.analysis.dataflow import Dataflow
+from kgraph.analysis.loops import loop_range
 from kgraph.errors import GraphError
 from kgraph.graph import dims, edges, ops
 from kgraph.graph.evaluate import evaluate
 from kgraph.graph.expr import INT32_MAX, TRUE, Expr, as_expr, ceil_div, maximum, minimum, symbol, where
 from kgraph.graph.indexing import LANE, WAVE, Indexer
 from kgraph.graph.sizes import to_sympy
-from kgraph.transforms.loops import loop_range
 
 _FIRST_THREAD = {WAVE: 0, LANE: 0}
 

@@ -39,10 +39,11 @@ def draw(
     size: SizeOptions = None,
 ) -> None:
     """Draw a saved graph, plan or selection library."""
-    from kgraph import Plan, viz
+    from kgraph import viz
     from kgraph.analysis.report import size_names
     from kgraph.cli.saved import as_kernels, numbered, read_sizes
     from kgraph.io import load
+    from kgraph.planning.plan import Plan
     from kgraph.planning.selection import Library
     from kgraph.viz.subjects import history_of, lowered
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from types import FrameType
 from typing import Any
 
+from kgraph.analysis.loops import Range
 from kgraph.dtypes import DType
 from kgraph.errors import BuildError
 from kgraph.graph import dims, ops
@@ -17,7 +18,7 @@ from kgraph.graph.expr import ONE, cast, position, typed_ref
 from kgraph.graph.sizes import Size, tile_count
 from kgraph.lang.trace import current
 from kgraph.lang.values import Value, as_value, formula
-from kgraph.transforms.loops import Range, loop_over
+from kgraph.transforms.loops import loop_over
 
 
 class Span:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from kgraph.analysis.assumptions import Assumptions
 from kgraph.analysis.dataflow import Dataflow
 from kgraph.analysis.dependence import synchronisation_in, varying
+from kgraph.analysis.loops import Range, loop_range
 from kgraph.errors import NotApplicable, PassError
 from kgraph.graph import dims, edges, ops
 from kgraph.graph.expr import ONE, ZERO, Expr, as_expr, ceil_div, maximum, ref
@@ -17,7 +18,7 @@ from kgraph.passes.base import Handle
 from kgraph.transforms import for_loop_coords, purge_for
 from kgraph.transforms.cloning import clone_ops
 from kgraph.transforms.editing import add_op, insert_before
-from kgraph.transforms.loops import Range, loop_over, loop_range
+from kgraph.transforms.loops import loop_over
 
 
 def loop_name(graph: KernelGraph, loop: int) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from kgraph.analysis.dataflow import Dataflow
+from kgraph.analysis.loops import loop_range
 from kgraph.analysis.occupancy import REGISTERS_FOR_ADDRESSES, register_limit, words_of
 from kgraph.dtypes import DType
 from kgraph.errors import NotApplicable
@@ -17,7 +18,6 @@ from kgraph.passes.base import tile_level_pass
 from kgraph.transforms import clone_for_loop, for_loop_coords
 from kgraph.transforms.cloning import clone_ops, copy_dimension
 from kgraph.transforms.editing import add_op, append, insert_after, insert_before, remove_op
-from kgraph.transforms.loops import loop_range
 
 
 @tile_level_pass

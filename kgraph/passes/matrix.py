@@ -10,6 +10,7 @@ import numpy as np
 
 from kgraph.analysis.assumptions import Assumptions
 from kgraph.analysis.dataflow import Dataflow
+from kgraph.analysis.loops import loop_range
 from kgraph.analysis.shared import byte_addresses
 from kgraph.errors import NotApplicable, PassError
 from kgraph.graph import ops
@@ -23,7 +24,7 @@ from kgraph.targets import target_of
 from kgraph.targets.records import MatrixInstruction
 from kgraph.transforms import for_loop_coords, remove_op
 from kgraph.transforms.editing import update_op, wrap
-from kgraph.transforms.loops import loop_range, unrolled_loop
+from kgraph.transforms.loops import unrolled_loop
 
 
 @tile_level_pass

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from kgraph.analysis.dataflow import Dataflow
 from kgraph.analysis.dependence import synchronisation_in, varying
+from kgraph.analysis.loops import loop_range
 from kgraph.errors import GraphError, NotApplicable
 from kgraph.graph import dims, ops
 from kgraph.graph.expr import Expr, ref, typed_ref
@@ -13,7 +14,6 @@ from kgraph.passes.base import Handle, kernel_pass
 from kgraph.passes.counted import CountedLoop, always_holds, find_loop
 from kgraph.transforms.cloning import copy_dimension
 from kgraph.transforms.editing import add_op, detach, insert_after, insert_before, remove_op, update_op
-from kgraph.transforms.loops import loop_range
 
 _ON_REGISTERS = (ops.Assign, ops.Transpose, ops.Slice, ops.Reduce)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from kgraph.analysis.dataflow import Dataflow
+from kgraph.analysis.loops import loop_range
 from kgraph.dtypes import DType
 from kgraph.errors import NotApplicable
 from kgraph.graph import dims, edges, ops
@@ -13,7 +14,6 @@ from kgraph.passes.channels import steps_with
 from kgraph.targets import target_of
 from kgraph.transforms import for_loop_coords
 from kgraph.transforms.editing import add_op, copy_tree, detach, insert_after, insert_before, prepend, update_op, wrap
-from kgraph.transforms.loops import loop_range
 
 
 @tile_level_pass

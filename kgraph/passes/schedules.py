@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from kgraph.analysis.dataflow import Dataflow
+from kgraph.analysis.loops import loop_range
 from kgraph.errors import NotApplicable, PassError
 from kgraph.graph import dims, ops
 from kgraph.graph.expr import Expr, minimum, ref
@@ -14,7 +15,6 @@ from kgraph.passes.lookahead import addressing, inputs_of, move_early
 from kgraph.targets import target_of
 from kgraph.transforms import clone_for_loop, for_loop_coords
 from kgraph.transforms.editing import add_op, append, copy_op, copy_tree, detach, insert_before, update_op
-from kgraph.transforms.loops import loop_range
 
 _REGISTER_STEP = 8
 

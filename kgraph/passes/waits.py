@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from kgraph.analysis.dataflow import Dataflow
+from kgraph.analysis.loops import loop_range
 from kgraph.errors import NotApplicable
 from kgraph.graph import dims, ops
 from kgraph.graph.expr import ref
@@ -13,7 +14,6 @@ from kgraph.passes.matrix import is_asynchronous
 from kgraph.passes.staging import SIDES, is_buffer
 from kgraph.transforms import for_loop_coords
 from kgraph.transforms.editing import add_op, append, copy_tree, detach, insert_after, insert_before, update_op
-from kgraph.transforms.loops import loop_range
 
 
 @tile_level_pass

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kgraph.analysis.dataflow import Dataflow
+from kgraph.analysis.loops import Range
 from kgraph.errors import LimitError, NotApplicable, PassError
 from kgraph.graph import dims, edges, ops
 from kgraph.graph.expr import FALSE, ONE, Expr, as_expr, ceil_div, minimum, ref, symbol
@@ -16,7 +17,7 @@ from kgraph.passes.base import Handle, check_count, named_dimension, tile_level_
 from kgraph.targets import target_of
 from kgraph.targets.records import MatrixInstruction
 from kgraph.transforms.editing import append, detach, update_dimension
-from kgraph.transforms.loops import Range, loop_over
+from kgraph.transforms.loops import loop_over
 
 _GROUP = 128  # threads
 MOST_SUMS = 128  # in one thread

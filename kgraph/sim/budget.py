@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from kgraph.analysis.loops import loop_range
 from kgraph.errors import GraphError, LimitError
 from kgraph.graph import dims, ops
 from kgraph.graph.evaluate import evaluate
 from kgraph.graph.kernel import KernelGraph
 from kgraph.sim.state import Launch
 from kgraph.targets import target_of
-from kgraph.transforms.loops import loop_range
 
 # Rough costs on a laptop. They need only tell seconds from hours.
 _SECONDS_PER_OPERATION, _SECONDS_PER_ELEMENT, _SECONDS_PER_PRODUCT = 3e-5, 3e-8, 5e-11

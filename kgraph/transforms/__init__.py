@@ -3,8 +3,9 @@
 The named utilities follow AMD's rocRoller, and work on fragments: they need no Kernel root.
 """
 
+from kgraph.analysis.loops import for_loop_coords
 from kgraph.transforms.editing import add_op, insert_after, insert_before, remove_op
-from kgraph.transforms.loops import clone_for_loop, for_loop_coords, purge_for, range_for
+from kgraph.transforms.loops import clone_for_loop, purge_for, range_for
 from kgraph.transforms.tiles import create_internal_tile, replace_tile, widen_thread_tile
 
 __all__ = [

@@ -3,20 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, NamedTuple
 
-from kgraph.errors import GraphError
+from kgraph.analysis.loops import Range, for_loop_coords, loop_payload, loop_range
 from kgraph.graph import dims, edges, ops
-from kgraph.graph.expr import ONE, ZERO, Expr, as_expr, ref, typed_ref
+from kgraph.graph.expr import ONE, ZERO, as_expr, ref
 from kgraph.graph.kernel import KernelGraph
 from kgraph.graph.sizes import Size
 from kgraph.transforms.editing import add_op, append, remove_op, update_op
-
-
-class Range(NamedTuple):
-    start: Expr
-    stop: Expr
-    step: Expr
 
 
 def range_for(graph: KernelGraph, size: Size, name: str, for_loop_coord: int | None = None) -> tuple[int, int]:
@@ -45,28 +38,6 @@ def unrolled_loop(graph: KernelGraph, size: int, name: str) -> tuple[int, int]:
     return dimension, loop
 
 
-def for_loop_coords(graph: KernelGraph, loop: int) -> tuple[int, int]:
-    """A loop's (ForLoop dimension, iterator)."""
-    iterator = graph.mapper.need(graph.control.checked_node(loop), "dest")
-    return graph.mapper.need(loop, dims.ForLoop), iterator
-
-
-def loop_range(graph: KernelGraph, loop: int) -> Range:
-    """The bound in a loop's condition, with the start and step of its sections (0 and 1 where it has none)."""
-    condition = _loop_payload(graph, loop).condition
-    _, iterator = for_loop_coords(graph, loop)
-    if condition.op != "lt" or condition.args[0].op != "ref" or condition.refs.count(iterator) != 1:
-        raise GraphError(f"the condition of loop {loop} must be `iterator < bound`, not {condition}")
-
-    def assigned(kind: type[edges.ControlEdge], default: Any) -> Expr:
-        assigns = [op for op in graph.control.section(loop, kind) if graph.mapper.get(op, "dest") == iterator]
-        return graph.control[assigns[0]].expression if assigns else as_expr(default)
-
-    following = assigned(edges.ForLoopIncrement, ref(iterator) + 1)
-    step = (following - ref(iterator)).rewrite(lambda x: typed_ref(x.data, "int") if x.op == "ref" else None)
-    return Range(assigned(edges.Initialize, 0), condition.args[1], step)
-
-
 def clone_for_loop(graph: KernelGraph, loop: int, name: str | None = None) -> int:
     """A new, unattached loop with the same trips and no body. It shares the ForLoop dimension."""
     trips = loop_range(graph, loop)
@@ -83,7 +54,7 @@ def clone_for_loop(graph: KernelGraph, loop: int, name: str | None = None) -> in
 
 def purge_for(graph: KernelGraph, loop: int) -> None:
     """Delete a loop, its contents, and the loop dimensions that nothing else uses. What follows it stays."""
-    _loop_payload(graph, loop)
+    loop_payload(graph, loop)
     loops = [op for op in graph.control.walk(loop) if isinstance(graph.control[op], ops.ForLoopOp)]
     own = {graph.mapper.get(op, role) for op in loops for role in ("dest", dims.ForLoop)}
     remove_op(graph, loop)
@@ -91,9 +62,3 @@ def purge_for(graph: KernelGraph, loop: int) -> None:
         indexes = any(isinstance(graph.coordinates[e], edges.IndexEdge) for e in graph.coordinates.neighbours(tag))
         if not indexes and not graph.mapper.of_dimension(tag):
             graph.coordinates.remove(tag)
-
-
-def _loop_payload(graph: KernelGraph, loop: int) -> ops.ForLoopOp:
-    if not isinstance(graph.control[loop], ops.ForLoopOp):
-        raise GraphError(f"{graph.control.describe(loop)} is not a ForLoopOp")
-    return graph.control[loop]

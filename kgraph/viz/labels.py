@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from kgraph.analysis.loops import loop_range
 from kgraph.errors import GraphError
 from kgraph.graph import dims, edges, ops
 from kgraph.graph.expr import FALSE, ONE, ZERO, Expr
 from kgraph.graph.kernel import KernelGraph
 from kgraph.graph.text import attributes, format_expr
-from kgraph.transforms.loops import loop_range
 
 TIMES = "\N{MULTIPLICATION SIGN}"
 _ROUNDED_UP = re.compile(r"(?<!\w)(?<![*/%] )\(([A-Za-z_]\w*) \+ (\d+)\) // (\d+)")
