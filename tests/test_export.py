@@ -133,7 +133,7 @@ def test_a_saved_graph_with_a_table_and_awkward_names(tmp_path, capfd):
 
 def test_a_huge_launch_is_sampled_and_the_samples_are_the_product(tmp_path, monkeypatch):
     monkeypatch.setattr(reference, "MAX_WORK", 10**7)
-    source = exported(kg.plan(kg.Gemm(8192, 8192, 8192)), tmp_path).read_text()
+    source = exported(kg.plan(kg.Gemm(8192, 8192, 8192), tile=(128, 256, 64)), tmp_path).read_text()
     assert re.search(r"which ran \d of the last kernel's 2048 workgroups", source)
 
     def elements(number, offsets):

@@ -130,8 +130,8 @@ def test_a_missing_pass_is_named(dropped, advice):
         DEFAULT.without(dropped).run(programs.gemm())
 
 
-@pytest.mark.parametrize(("max_width", "words"), [(None, []), (2, ["2"]), (4, ["4"])])
-def test_widening_changes_the_emitted_loads(device, random, max_width, words):
+@pytest.mark.parametrize(("max_width", "loads"), [(None, []), (2, ["load_words<2>"]), (4, ["load_line_if"])])
+def test_widening_changes_the_emitted_loads(device, random, max_width, loads):
     @lang.kernel(x=lang.In("M N"), y=lang.Out("M N"))
     def double(x, y):
         i, j = lang.grid(x.shape[0], tile=8), lang.grid(x.shape[1], tile=128)
@@ -139,7 +139,7 @@ def test_widening_changes_the_emitted_loads(device, random, max_width, words):
 
     widened = passes.widen_thread_tiles(double, max_width) if max_width else double
     plan, x = kg.plan(widened, pipeline=DEFAULT.without("widen_thread_tiles")), random(13, 140)
-    assert re.findall(r"load_words<(\d)>\(&", plan.stages[0].source()) == words
+    assert re.findall(r"(load_words<\d>|load_line_if)\(&", plan.stages[0].source()) == loads
     np.testing.assert_array_equal(device.call(plan, x), 2 * x)
 
 
