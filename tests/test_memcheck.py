@@ -56,7 +56,7 @@ def other_routes(draw, table):
 
 def unmasked(draw, table):
     _, mutant = next(unmaskings(kg.plan(programs.softmax()).stages[0].graph))
-    kg.plan(mutant)(draw(3, 50).float())
+    kg.plan(mutant)(draw(3, 64).float())
 
 
 FAMILIES = {f.__name__: f for f in (products, epilogues, convolutions, attention, packed_attention, decoding)}

@@ -45,7 +45,12 @@ class AttentionCall:
         return _planned(self.problem, self.choices)(**tensors, **self.scalars)
 
     def changed(self, **fields: Any) -> AttentionCall:
-        return replace(self, problem=replace(self.problem, requested_family=None, **fields))
+        return replace(self, problem=_changed(self.problem, **fields))
+
+
+@lru_cache(256)
+def _changed(problem: fmha.Problem, **fields: Any) -> fmha.Problem:
+    return replace(problem, requested_family=None, **fields)
 
 
 @lru_cache(256)
@@ -184,9 +189,7 @@ def _with_splits(problem: fmha.Problem, keys: int, splits: int | None, target: s
 @lru_cache(256)
 def _split(problem: fmha.Problem, splits: int) -> fmha.Problem:
     problem.check()
-    return (
-        problem if splits == 1 else replace(problem, api_family="fwd_splitkv", requested_family=None, num_splits=splits)
-    )
+    return problem if splits == 1 else _changed(problem, api_family="fwd_splitkv", num_splits=splits)
 
 
 def _usual_splits(groups: int, rows: int, keys: int, target: str | None) -> int:

@@ -23,6 +23,7 @@ from kgraph.planning.problems import Problem, candidates
 
 TEST_SHAPES = Path(__file__).with_name("test_shapes.csv")
 _WIDTHS = (512, 768, 1024, 1280, 1536, 2048, 2304, 2560, 3072, 3584, 4096, 5120, 6144, 7168, 8192, 11008, 14336)
+_LONG = [(6144, 6144, 6144), (3072, 8192, 12288), (12288, 5120, 5120), (7168, 9216, 3072)]  # the card throttles
 _NEAR = 1.5  # a kernel that is this much slower than its problem's best counts for much less
 _STEPS, _PRIOR = 25, 0.5
 
@@ -60,11 +61,16 @@ def training_problems() -> list[Problem]:
     ]
     problems += [replace(p, bias=True, activation="gelu", residual=True) for p in large[:8]]
     problems += [replace(p, dtype=dtype, out_dtype=None) for dtype in ("f8", "f32") for p in plain[:5]]
+    problems += [Gemm(m, n, k, "bf16", layout) for m, n, k in _LONG for layout in ("rcr", "rrr")]
     layers = [
         (64, 64, 96, 40, 3, 1, 1),
         (96, 192, 384, 12, 3, 1, 1),
         (64, 512, 256, 20, 1, 2, 0),
         (32, 32, 64, 96, 3, 1, 1),
+    ]
+    problems += [
+        Conv(48, 64, 64, 80, 3, 1, 1, dtype="bf16"),
+        Conv(40, 192, 192, 48, 3, 1, 1, dtype="bf16", layout="NCHW"),
     ]
     return problems + [Conv(*layer, dtype="bf16", direction=way) for layer in layers for way in Direction]
 
