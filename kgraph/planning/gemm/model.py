@@ -44,6 +44,7 @@ class Constants:
     staged_read_element: float = 0.01  # ns, for one that the copy engine fetches for them
     activation_element: float = 0.0553  # ns
     atomic_element: float = 0.242  # ns
+    paired_step: float = 1.05  # on a trip, where two workgroups share a multiprocessor
     paired_overlap: float = 0.403  # the share of an epilogue that a second workgroup does not hide
     deferred_share: float = 0.473  # and of a store that the next tile's products do not
     pack_share: float = 0.884  # of DRAM's rate
@@ -51,7 +52,7 @@ class Constants:
     straddled_line: float = 1.47  # the extra cost of a row of a box that lies in two cache lines
     split_sector: float = 0.668  # and of one that starts within a sector
     narrow_line: float = 1.02  # and of each further box that a line is cut into
-    third_group: float = 1.02  # on the products of a workgroup with three groups of threads
+    tall_tile: float = 0.12  # on the products, for each further 128 rows: a band of such tiles strains L2
     straddled_store: float = 0.0907
     streamed_step: float = 1.77  # for the last round, whose workgroups no longer share their operands
     streamed_element: float = 0.0726  # ns, for one of a partial result
@@ -65,7 +66,15 @@ class Constants:
 
 # Where threads load their own fragments. These are not fitted: they rank sm_80's kernels as an H100 runs them.
 _ON_FRAGMENTS = Constants(
-    matrix_share=0.85, lone_group_share=0.87, lone_workgroup_share=0.92, shared_share=1, box=0, latency=0.4, sharpness=2
+    matrix_share=0.85,
+    lone_group_share=0.87,
+    lone_workgroup_share=0.92,
+    shared_share=1,
+    box=0,
+    latency=0.4,
+    sharpness=2,
+    tall_tile=0,
+    paired_step=1,
 )
 
 
@@ -101,6 +110,7 @@ def estimate(work: Workload, target: Target, columns: Columns, constants: Consta
     step = (
         _slowest(c.sharpness, _computing(work, target, x, c, together), fetching, waiting, boxes) + c.step * _NANOSECOND
     )
+    step *= np.where(x["resident"] > 1, c.paired_step, 1)
     step += by_threads * c.unaligned_element * _NANOSECOND + (by_threads > 0) * c.latency * _MICROSECOND / 2
     storing, finishing = _storing(work, target, x, c)
     storing = storing * np.where(
@@ -175,8 +185,9 @@ def _computing(work: Workload, target: Target, x: Columns, c: Constants, togethe
     lone = np.where(x["threads"] * together > 128, 1, c.lone_group_share) * np.where(
         together > 1, 1, c.lone_workgroup_share
     )
+    taller = np.maximum(np.maximum(x["rows"], x["tile_m"]) / 128 - 1, 0)
     on_units = flops * units / ((rates.on_matrix_units(work.dtype) or 1) * c.matrix_share * lone)
-    on_units = on_units * np.where(x["threads"] > 256, c.third_group, 1)
+    on_units = on_units * (1 + c.tall_tile * taller)
     lines = x["rows"] / 64 * (64 + x["columns"]) + x["rows"] + x["columns"]
     if target.loads_fragments:
         singly = [is_read_singly(work, target, getattr(work, name)) * (1 - x[f"packed_{name}"]) for name in "ab"]
