@@ -40,6 +40,20 @@ def test_a_gemms_formulas_are_the_textbooks_under_any_schedule(pipeline):
     assert at(analysis.formulas.bytes["shared"], M=m, N=n, K=k) == analysis.totals.bytes["shared"]
 
 
+@pytest.mark.parametrize(
+    ("m", "n", "k", "multiprocessors"), [(300, 520, 200, 4), (300, 520, 64, 4), (130, 136, 72, 132)]
+)
+def test_stores_that_wait_for_the_next_tile_are_counted_once(m, n, k, multiprocessors):
+    sizes = {"M": m, "N": n, "K": k, "multiprocessors": multiprocessors}
+    history = DEFAULT.run(programs.gemm((128, 128, 64)))
+    deferred = kg.analyze(history[-1], sizes)
+    at_once = kg.analyze(DEFAULT.without("defer_stores").run(history[0])[-1], sizes)
+    assert "defer_stores" in history.names and deferred.totals == at_once.totals
+    assert at(deferred.formulas.bytes["l2"], **sizes) == at_once.totals.bytes["l2"]
+    stored = [sum(access.transactions for access in x.accesses if access.is_store) for x in (deferred, at_once)]
+    assert stored[0] == stored[1]
+
+
 def test_causal_attention_counts_only_the_tiles_that_it_visits():
     sizes = {"B": 2, "H": 3, "S": 1024}
     analysis, tiles = kg.analyze(programs.causal_attention(), sizes), 2 * 3 * sum(range(1, 9))

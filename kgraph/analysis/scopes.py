@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ from kgraph.graph.indexing import LANE, WAVE, Indexer
 from kgraph.graph.sizes import to_sympy
 
 _FIRST_THREAD = {WAVE: 0, LANE: 0}
+_WRITTEN_OUT = 16
 
 
 class Repeat(NamedTuple):
@@ -71,16 +72,45 @@ class Scopes:
         return scope
 
     def _after(self, op: int, scope: Scope) -> Scope:
-        """Integers that are always worked out by one formula are known from then on."""
+        """Integers that are always worked out by one formula are known from then on, and so are carried ones."""
         control, dest = self._graph.control, self._graph.mapper.get(op, "dest")
+        if bounds := self._bounds(op):
+            start, stop, step = bounds
+            return self._carrying(op, scope, start + (ceil_div(stop - start, step) - 1) * step, start < stop)
         if dest and isinstance(control[op], ops.Assign) and not isinstance(self._graph.coordinates[dest], dims.Linear):
             value = self.resolve(op, control[op].expression)
-            if (
-                value.kind != "float"
-                and not value.refs
-                and all(control[w] == control[op] for w in self._flow.writers[dest])
-            ):
+            is_followed = dest in scope.values or all(control[w] == control[op] for w in self._flow.writers[dest])
+            if value.kind != "float" and not value.refs and is_followed:
                 return scope.knowing(dest, value)
+        return scope
+
+    def _bounds(self, op: int) -> tuple[Expr, ...]:
+        """The start, stop and step of a loop, if they are known at launch."""
+        if not isinstance(self._graph.control[op], ops.ForLoopOp):
+            return ()
+        try:
+            bounds = tuple(self.resolve(op, bound) for bound in loop_range(self._graph, op))
+        except GraphError:
+            return ()
+        return bounds if all(map(_is_index, bounds)) else ()
+
+    def _carrying(self, loop: int, scope: Scope, trip: Expr, has_run: Expr) -> Scope:
+        """With the integers that every trip works out afresh, as that `trip` left them."""
+        control, mapper, flow = self._graph.control, self._graph.mapper, self._flow
+        then = {**self.of[loop].values, **{link.dimension: trip for link in mapper.of_op(loop)}}
+        earlier = [
+            op for op in flow.siblings[loop] if flow.rank[op] < flow.rank[loop] and isinstance(control[op], ops.Assign)
+        ]
+        for op in control.section(loop):
+            dest = isinstance(control[op], ops.Assign) and mapper.need(op, "dest")
+            if not dest or not isinstance(self._graph.coordinates[dest], dims.VGPR):
+                continue
+            value = self._indexer.resolve(control[op].expression).substitute(then)
+            others = [writer for writer in flow.writers[dest] if writer != op]
+            if len(others) == 1 and others[0] in earlier:
+                value = where(has_run, value, self.resolve(loop, control[others.pop()].expression))
+            if not others and _is_index(value):
+                scope = scope.knowing(dest, value)
         return scope
 
     def _inside(self, op: int, kind: type[edges.ControlEdge]) -> Scope:
@@ -101,6 +131,8 @@ class Scopes:
         """One that depends on data counts as taken."""
         if not _is_index(condition) or self._assumptions.holds(condition):
             return scope
+        if condition.op == "and":
+            return reduce(self._branch, condition.args, scope)
         if any(leaf.data in _FIRST_THREAD for leaf in condition.leaves):
             return replace(scope, lanes=scope.lanes & condition)
         return scope.repeated("if", where(condition, 1, 0))[0]
@@ -108,19 +140,20 @@ class Scopes:
     def _loop(self, op: int, scope: Scope) -> Scope:
         trip = self._graph.mapper.get(op, dims.ForLoop)
         name = (trip and self._graph.coordinates[trip].name) or f"loop{op}_"
-        try:
-            start, stop, step = (self.resolve(op, bound) for bound in loop_range(self._graph, op))
-        except GraphError:
-            return scope.repeated(name, self._trips_of(op, name))[0]
-        if not all(map(_is_index, (start, stop, step))):
+        if not (bounds := self._bounds(op)):
             scope, value = scope.repeated(name, self._trips_of(op, name))
-        elif len(scope.repeats) == 1 and (start.data, minimum(stop, step)) == scope.repeats[0]:
-            scope, value = replace(scope, repeats=()).repeated(name, stop)  # the workgroups share the trips out
         else:
-            scope, number = scope.repeated(name, self._positive(ceil_div(stop - start, step).substitute(_FIRST_THREAD)))
-            value = start + number * step
-            if any(leaf.data in _FIRST_THREAD for leaf in start.leaves | stop.leaves):
-                scope = replace(scope, lanes=scope.lanes & (value < stop))
+            start, stop, step = bounds
+            if len(scope.repeats) == 1 and (start.data, minimum(stop, step)) == scope.repeats[0]:
+                scope, value = replace(scope, repeats=()).repeated(name, stop)  # the workgroups share the trips out
+                is_later = value >= step
+            else:
+                trips = self._positive(ceil_div(stop - start, step).substitute(_FIRST_THREAD))
+                scope, number = scope.repeated(name, trips)
+                value, is_later = start + number * step, number > 0
+                if any(leaf.data in _FIRST_THREAD for leaf in start.leaves | stop.leaves):
+                    scope = replace(scope, lanes=scope.lanes & (value < stop))
+            scope = self._carrying(op, scope, value - step, is_later)
         for link in self._graph.mapper.of_op(op):
             scope = scope.knowing(link.dimension, value)
         return scope
@@ -175,6 +208,8 @@ def _summed(term: Any, index: Any, count: Any) -> Any:
     factor, rest = term.as_independent(index, as_Add=False)
     if rest == 1:
         return factor * count
+    if count.is_Integer and count <= _WRITTEN_OUT:  # sympy moves a nested sum's conditions out of their index's reach
+        return factor * sum(rest.subs(index, value) for value in range(count))
     total = sympy.Sum(rest, (index, 0, count - 1))
     return factor * (sympy.factor(total.doit()) if rest.is_polynomial(index) else total)
 
