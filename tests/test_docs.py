@@ -12,6 +12,8 @@ PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples(page, tmp_path, monkeypatch):
+    if "import torch" in page.read_text():
+        pytest.importorskip("torch", reason="this page's examples need PyTorch")
     monkeypatch.chdir(tmp_path)
     Path("example.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
     assert "kg" in runpy.run_path("example.py")
