@@ -70,8 +70,8 @@ def test_decoding_matches_pytorch_without_compiling_at_each_step(place, mode, mo
     for past in range(prompt, end):
         if past == settled:
             monkeypatch.setattr(launch, "print_kernel", lambda graph: printed.append(graph) or print_kernel(graph))
-            monkeypatch.setattr(torch._dynamo.config, "error_on_recompile", True)
-        assert_near(step(tokens[:, past : past + 1], cache, past), expected[:, past : past + 1])
+        with torch._dynamo.config.patch(error_on_recompile=past >= settled):
+            assert_near(step(tokens[:, past : past + 1], cache, past), expected[:, past : past + 1])
     assert len(printed) <= 2  # a long cache is split, which takes a kernel for the parts and one to combine them
 
 
