@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ from kgraph.dtypes import as_dtype
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+gc.set_threshold(100_000, 20, 20)  # the cached graphs make a large heap, which each full collection walks
 
 
 @pytest.fixture(scope="session", autouse=True)
