@@ -96,22 +96,26 @@ class Scopes:
 
     def _carrying(self, loop: int, scope: Scope, trip: Expr, has_run: Expr) -> Scope:
         """With the integers that every trip works out afresh, as that `trip` left them."""
-        control, mapper, flow = self._graph.control, self._graph.mapper, self._flow
+        control, mapper = self._graph.control, self._graph.mapper
         then = {**self.of[loop].values, **{link.dimension: trip for link in mapper.of_op(loop)}}
-        earlier = [
-            op for op in flow.siblings[loop] if flow.rank[op] < flow.rank[loop] and isinstance(control[op], ops.Assign)
-        ]
         for op in control.section(loop):
             dest = isinstance(control[op], ops.Assign) and mapper.need(op, "dest")
             if not dest or not isinstance(self._graph.coordinates[dest], dims.VGPR):
                 continue
             value = self._indexer.resolve(control[op].expression).substitute(then)
-            others = [writer for writer in flow.writers[dest] if writer != op]
-            if len(others) == 1 and others[0] in earlier:
-                value = where(has_run, value, self.resolve(loop, control[others.pop()].expression))
-            if not others and _is_index(value):
+            match [writer for writer in self._flow.writers[dest] if writer != op]:
+                case [first] if self._assigns_before(first, loop):
+                    value = where(has_run, value, self.resolve(loop, control[first].expression))
+                case [_, *_]:
+                    continue
+            if _is_index(value):
                 scope = scope.knowing(dest, value)
         return scope
+
+    def _assigns_before(self, op: int, loop: int) -> bool:
+        flow = self._flow
+        is_earlier = flow.siblings[op] is flow.siblings[loop] and flow.rank[op] < flow.rank[loop]
+        return is_earlier and isinstance(self._graph.control[op], ops.Assign)
 
     def _inside(self, op: int, kind: type[edges.ControlEdge]) -> Scope:
         scope = self.of[op]
@@ -140,23 +144,24 @@ class Scopes:
     def _loop(self, op: int, scope: Scope) -> Scope:
         trip = self._graph.mapper.get(op, dims.ForLoop)
         name = (trip and self._graph.coordinates[trip].name) or f"loop{op}_"
-        if not (bounds := self._bounds(op)):
-            scope, value = scope.repeated(name, self._trips_of(op, name))
+        if bounds := self._bounds(op):
+            scope, value = self._counted(op, scope, name, *bounds)
         else:
-            start, stop, step = bounds
-            if len(scope.repeats) == 1 and (start.data, minimum(stop, step)) == scope.repeats[0]:
-                scope, value = replace(scope, repeats=()).repeated(name, stop)  # the workgroups share the trips out
-                is_later = value >= step
-            else:
-                trips = self._positive(ceil_div(stop - start, step).substitute(_FIRST_THREAD))
-                scope, number = scope.repeated(name, trips)
-                value, is_later = start + number * step, number > 0
-                if any(leaf.data in _FIRST_THREAD for leaf in start.leaves | stop.leaves):
-                    scope = replace(scope, lanes=scope.lanes & (value < stop))
-            scope = self._carrying(op, scope, value - step, is_later)
+            scope, value = scope.repeated(name, self._trips_of(op, name))
         for link in self._graph.mapper.of_op(op):
             scope = scope.knowing(link.dimension, value)
         return scope
+
+    def _counted(self, loop: int, scope: Scope, name: str, start: Expr, stop: Expr, step: Expr) -> tuple[Scope, Expr]:
+        """The scope of a trip, and its index."""
+        if len(scope.repeats) == 1 and (start.data, minimum(stop, step)) == scope.repeats[0]:
+            scope, value = replace(scope, repeats=()).repeated(name, stop)  # the workgroups share the trips out
+            return self._carrying(loop, scope, value - step, value >= step), value
+        scope, number = scope.repeated(name, self._positive(ceil_div(stop - start, step).substitute(_FIRST_THREAD)))
+        value = start + number * step
+        if any(leaf.data in _FIRST_THREAD for leaf in start.leaves | stop.leaves):
+            scope = replace(scope, lanes=scope.lanes & (value < stop))
+        return self._carrying(loop, scope, value - step, number > 0), value
 
     def _positive(self, count: Expr) -> Expr:
         return count if self._assumptions.holds(count >= 0) else maximum(count, 0)
