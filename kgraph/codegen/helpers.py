@@ -33,13 +33,15 @@ template <class T, int N> struct Packed {
     if (e % 2 == 0) low = x;
     if (e % 2 == 1 || e == N - 1) word[e / 2] = pack<T>(low, x);
   }
+  DEVICE void set(int e, T x) { word[e / 2] = e % 2 ? word[e / 2] | (u32)x.bits << 16 : x.bits; }
 };""",
     "PackedBytes": """
 // 8-bit elements, four to a register. They are set in order.
 template <class T, int N> struct PackedBytes {
   u32 word[(N + 3) / 4];
   DEVICE float operator[](int e) const { return widen(T{(u8)(word[e / 4] >> e % 4 * 8)}); }
-  DEVICE void set(int e, float x) { word[e / 4] = (e % 4 ? word[e / 4] : 0) | (u32)narrow<T>(x).bits << e % 4 * 8; }
+  DEVICE void set(int e, T x) { word[e / 4] = (e % 4 ? word[e / 4] : 0) | (u32)x.bits << e % 4 * 8; }
+  DEVICE void set(int e, float x) { set(e, narrow<T>(x)); }
 };""",
     "floor_mod": """
 template <class T> DEVICE T floor_mod(T a, T b) { T r = a % b; return r && (r ^ b) < 0 ? r + b : r; }""",

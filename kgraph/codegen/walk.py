@@ -332,13 +332,14 @@ class Walk:
             value = f"narrow<{dtype}>({register})" if dtype.is_narrow_float else register
             self.guarded(address.valid, f"atomic_add(&{cell}, {value});" if payload.atomic else f"{cell} = {value};")
             return
-        value = f"widen({cell})" if dtype.is_narrow_float else cell
-        if address.valid is not TRUE:
-            valid, fill = self.printer(address.valid), self.text(payload.fill)
+        value, valid, is_narrow = cell, self.printer(address.valid), dtype.is_narrow_float
+        if address.valid is not TRUE and is_narrow and payload.fill.constant == 0:
             # A conversion under the mask would wait for each load in turn.
-            raw = dtype.is_narrow_float and payload.fill.constant == 0
-            masked = f"load_if({valid}, &{cell})" if self._is_predicated(op) else f"{valid} ? {cell} : {dtype}{{}}"
-            value = f"widen({masked})" if raw else f"{valid} ? {value} : {fill}"
+            value = f"load_if({valid}, &{cell})" if self._is_predicated(op) else f"{valid} ? {cell} : {dtype}{{}}"
+        elif address.valid is not TRUE:
+            value, is_narrow = f"{valid} ? {f'widen({cell})' if is_narrow else cell} : {self.text(payload.fill)}", False
+        if is_narrow and not (self.is_packed(held) and self.dtype(held) is dtype):
+            value = f"widen({value})"
         name = self.name(op, payload.registers)
         self.source.line(f"{name}.set(e, {value});" if self.is_packed(held) else f"{register} = {value};")
 

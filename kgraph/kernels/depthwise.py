@@ -1,33 +1,36 @@
 """Convolution with one channel in each group. Nothing is summed over channels, so the matrix units are no help.
 
-A tile has pixels down it and channels across, and the threads multiply it element by element.
+Each row of a tile has a few channels of one pixel, and the threads multiply it element by element.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from kgraph import lang
+from kgraph.graph.expr import FALSE, Expr
 from kgraph.graph.sizes import Size, tile_count
-from kgraph.kernels.conv import Axis, Windows, boxed, boxed_length, digits
-from kgraph.kernels.products import Steps
+from kgraph.kernels.conv import Axis, N, Windows, digits
+from kgraph.kernels.products import Steps, count
 from kgraph.kernels.program import Declarations, Tensors, TileProgram
 from kgraph.lang.program import Declaration
+from kgraph.lang.values import as_value
 
 
 @dataclass(frozen=True)
 class Depthwise(Windows):
-    """Pixels of y by channels, summed over taps.
+    """An image's results, summed over taps. A tile's rows take a `granule` of channels each, in the order of memory.
 
-    Each pixel of a tile heads a `strip` of results down the first axis, which share most of the rows that they load.
+    Each row heads a `box` of results, whose windows overlap, so that they share most of their loads.
     """
 
-    strip: int = 1
+    channels_last: bool = True
     name = "depthwise"
 
     @property
@@ -43,50 +46,76 @@ class Depthwise(Windows):
             return {f"{name}_packed": kind((*self.taps, self.groups), self.dtype)}
         return super().declared(name, kind, packed)
 
+    def _boxes(self, name: str) -> list[Size]:
+        return list(map(tile_count, self._pixels(name), self.box))
+
     @property
-    def _strips(self) -> tuple[Size, ...]:
-        images, rows, *rest = self._pixels(self.roles[2])
-        return images, tile_count(rows, self.strip), *rest
+    def _lengths(self) -> list[Size]:
+        boxes, granules = self._boxes(self.roles[2])[1:], tile_count(self.groups, self.granule)
+        return [*boxes, granules] if self.channels_last else [granules, *boxes]
 
     def sizes(self) -> tuple[tuple[Size, ...], Size, Size, Size]:
-        return (), boxed_length(self._strips, self.box), self.groups, math.prod(self.taps[1:])
+        return (N,), math.prod(self._lengths), self.granule, math.prod(self.taps[1:])
+
+    def _digits(self, span: lang.Span) -> list[lang.Value]:
+        return digits(count(span.indices), list(map(as_value, self._lengths)))
+
+    def _in_box(self, numbers: Sequence[lang.Value]) -> list[list[lang.Value]]:
+        """The image and place of each pixel."""
+        return [
+            [number * side + step for number, side, step in zip(numbers, self.box, steps, strict=True)]
+            for steps in itertools.product(*map(range, self.box))
+        ]
+
+    def _results(self, image: Any, i: lang.Span, j: lang.Span) -> tuple[lang.Value, list[list[lang.Value]]]:
+        numbers = self._digits(i)
+        granule = numbers.pop(-1 if self.channels_last else 0)
+        return granule * self.granule + j.indices, self._in_box([image, *numbers])
+
+    def _loader(self, t: Tensors, name: str, channel: Any) -> Callable[..., lang.Value]:
+        """It loads each pixel once, however many windows it lies under."""
+        loaded: dict[tuple[Expr, ...], lang.Value] = {}
+
+        def load(image: lang.Value, place: Sequence[lang.Value], mask: Any = True) -> lang.Value:
+            if (key := tuple(as_value(x).expr for x in (image, *place, mask))) not in loaded:
+                loaded[key] = self._load(t, name, image, channel, place, mask)
+            return loaded[key]
+
+        return load
 
     def _source(self, axis: Axis, result: Any, tap: Any) -> tuple[Any, Any]:
         """The index that a tap brings to a result, and whether it brings any."""
         return axis.under(result, tap), True
 
-    def _weights(self, t: Tensors, j: lang.Span, taps: Sequence[Any]) -> lang.Value:
+    def _weights(self, t: Tensors, channel: lang.Value, taps: Sequence[Any]) -> lang.Value:
         w = self.names[1]
-        return t[f"{w}_packed"][*taps, j] if w in self.packed else t[w][j, 0, *taps]
+        return t[f"{w}_packed"][*taps, channel] if w in self.packed else t[w][channel, 0, *taps]
 
     def total(self, t: Tensors, batch: Sequence[Any], i: lang.Span, j: lang.Span, steps: Steps) -> Any:
-        (image, strip, *pixels), (down, *across) = boxed(i, self._strips, self.box), self.axes
-        uses = defaultdict[int, list[tuple[int, int]]](list)  # of each row, counted from the first strip's
-        for result, tap in itertools.product(range(self.strip), range(down.taps)):
-            row, is_reached = self._source(down, result, tap)
-            uses[row] += [(result, tap)] * is_reached
-        advance = self._source(down, self.strip, 0)[0] - self._source(down, 0, 0)[0]
-        totals = [lang.zeros(i, j) for _ in range(self.strip)]
-        trips = lang.loop(steps.end, start=steps.first)
-        for number in (k * steps.depth + offset for k in trips for offset in range(steps.depth)):
-            taps, place, mask = digits(number, self.taps[1:])[: len(across)], list[Any](), number < self.sizes()[3]
-            for index, is_reached in map(self._source, across, pixels, taps):
-                place, mask = [*place, index], mask & is_reached
-            weights = [self._weights(t, j, (tap, *taps)).astype("f32") for tap in range(down.taps)]
-            for row in sorted(filter(uses.get, uses)):
-                source = self._load(t, self.roles[0], image, j, (strip * advance + row, *place), mask)
-                for result, tap in uses[row]:
-                    totals[result] += source * weights[tap]
+        """K counts the taps of all axes but the first."""
+        (channel, pixels), columns = self._results(batch[0], i, j), math.prod(self.taps[1:])
+        totals = [lang.zeros(i, j) for _ in pixels]
+        for k in [0] if steps.depth >= columns else lang.loop(steps.end, start=steps.first):
+            load = self._loader(t, self.roles[0], channel)
+            for column in (k * steps.depth + offset for offset in range(min(steps.depth, columns))):
+                across = digits(column, self.taps[1:])[: len(self.axes) - 1]
+                weights = [self._weights(t, channel, (down, *across)).astype("f32") for down in range(self.taps[0])]
+                for (number, (image, *pixel)), down in itertools.product(enumerate(pixels), range(self.taps[0])):
+                    place, reached = zip(*map(self._source, self.axes, pixel, (down, *across)), strict=True)
+                    mask = functools.reduce(operator.and_, reached, as_value(column) < columns)
+                    if mask.expr is not FALSE:
+                        totals[number] += load(image, place, mask) * weights[down]
         return totals
 
     def finish(self, t: Tensors, batch: Sequence[Any], i: lang.Span, j: lang.Span, total: Any) -> None:
-        (image, strip, *pixels), bias = boxed(i, self._strips, self.box), t["bias"][j] if self.bias else None
-        for offset, row in enumerate(total):
-            t[self.roles[2]][image, j, strip * self.strip + offset, *pixels] = row if bias is None else row + bias
+        channel, pixels = self._results(batch[0], i, j)
+        bias = t["bias"][channel] if self.bias else None
+        for result, (image, *pixel) in zip(total, pixels, strict=True):
+            t[self.roles[2]][image, channel, *pixel] = result if bias is None else result + bias
 
 
 class DepthwiseData(Depthwise):
-    """Pixels of x by channels, summed over taps. A strip is a whole number of strides."""
+    """The same for the gradient of x. Where a box is whole strides long, the taps that reach each pixel are known."""
 
     name = "depthwise_data"
 
@@ -100,7 +129,7 @@ class DepthwiseData(Depthwise):
 
 
 class DepthwiseWeights(Depthwise):
-    """Taps by channels, summed over pixels of y."""
+    """Taps by channels, summed over boxes of y. The first axis's taps are neighbours in a tile, and share loads."""
 
     name = "depthwise_weights"
 
@@ -108,25 +137,32 @@ class DepthwiseWeights(Depthwise):
     def roles(self) -> tuple[str, str, str]:
         return self.names[2], self.names[0], self.names[1]
 
+    @property
+    def _lengths(self) -> list[Size]:
+        return self._boxes(self.names[2])
+
     def sizes(self) -> tuple[tuple[Size, ...], Size, Size, Size]:
-        return (), math.prod(self.taps), self.groups, boxed_length(self._pixels(self.names[2]), self.box)
+        return (), math.prod(self.taps), self.groups, math.prod(self._lengths)
+
+    def _tap(self, number: lang.Value) -> list[lang.Value]:
+        return digits(number, self.taps[::-1])[::-1]
 
     def total(self, t: Tensors, batch: Sequence[Any], i: lang.Span, j: lang.Span, steps: Steps) -> lang.Value:
-        sums = [lang.zeros(math.prod(self.box), j) for _ in range(i.size)]
+        sums = [lang.zeros(steps.depth, j) for _ in range(i.size)]
+        first = as_value(0) if i.size >= math.prod(self.taps) else i.start
         for k in lang.loop(steps.end, start=steps.first):
-            step = lang.Span(k * steps.depth, steps.depth)
-            image, *pixels = boxed(step.along(0), self._pixels(self.names[2]), self.box)
-            dy = self._load(t, self.names[2], image, j, pixels).astype("f32")
-            for offset, partial in enumerate(sums):
-                place = self._under(pixels, digits(i.start + offset, self.taps))
-                partial += dy * self._load(t, self.names[0], image, j, place)
+            load = self._loader(t, self.names[0], j)
+            for image, *pixel in self._in_box(self._digits(lang.Span(k * steps.depth, steps.depth).along(0))):
+                dy = self._load(t, self.names[2], image, j, pixel).astype("f32")
+                for offset, partial in enumerate(sums):
+                    partial += dy * load(image, self._under(pixel, self._tap(first + offset)))
         total = lang.zeros(i, j)
         for offset, partial in enumerate(sums):
             total[...] = lang.where(i.rows == i.start + offset, partial.sum(0), total)
         return total
 
     def finish(self, t: Tensors, batch: Sequence[Any], i: lang.Span, j: lang.Span, total: lang.Value) -> None:
-        t[self.names[1]][j, 0, *digits(i.indices, self.taps)] = total
+        t[self.names[1]][j, 0, *self._tap(i.indices)] = total
 
 
 @dataclass(frozen=True)

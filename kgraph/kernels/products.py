@@ -215,5 +215,5 @@ class _Stream:
 
 def count(value: Any) -> lang.Value:
     """A 32-bit integer, worked out once, that is known not to be negative."""
-    held = lang.full(value, dtype=DType.I32)
-    return lang.maximum(lang.Value(held.expr, (), DType.I32), 0)
+    held = lang.full(value, *as_value(value).shape, dtype=DType.I32)
+    return lang.maximum(lang.Value(held.expr, held.shape, DType.I32), 0)

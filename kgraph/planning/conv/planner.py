@@ -11,8 +11,9 @@ from kgraph.graph.sizes import Size
 from kgraph.kernels.conv import ChannelsLast, spatial
 from kgraph.kernels.depthwise import Depthwise, TapsFirst
 from kgraph.kernels.program import TileProgram
+from kgraph.planning.conv.depthwise import DepthwiseWorkload
 from kgraph.planning.conv.problem import Conv
-from kgraph.planning.conv.workload import NAMES, check_runnable, choose_box, dense_storage, windows_of, workload
+from kgraph.planning.conv.workload import NAMES, check_runnable, choose_box, dense_storage, sized, windows_of, workload
 from kgraph.planning.gemm.choice import Wishes, choose
 from kgraph.planning.gemm.launches import plan_product
 from kgraph.planning.plan import Plan
@@ -36,8 +37,12 @@ def plan_conv(problem: Conv, target: Target, wishes: Wishes, storage: Mapping[st
     choice = choose(problem, work, target, wishes, can_look_up=all(storage[x] == dense[x] for x in names))
     plain = windows_of(problem, choice.config)
     packed = [plain.roles["ab".index(side)] for side in choice.config.packed]
-    box = work.box(choice.config.tile["mnk".index(work.pixel_axis)])
-    shapes = dict(zip(plain.names, replace(problem, n=work.lengths[0]).plain().shapes.values(), strict=True))
+    if isinstance(work, DepthwiseWorkload):
+        assert isinstance(plain, Depthwise)
+        box, plain = work.box, replace(plain, granule=choice.config.tile[1], channels_last=work.channels_last)
+    else:
+        box = work.box(choice.config.tile["mnk".index(work.pixel_axis)])
+    shapes = dict(zip(plain.names, sized(problem).plain().shapes.values(), strict=True))
 
     def pack(name: str) -> TileProgram:
         if isinstance(plain, Depthwise) and name == plain.names[1]:

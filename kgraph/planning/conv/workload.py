@@ -17,8 +17,9 @@ from kgraph.graph.parameters import MAX_AXIS, Storage
 from kgraph.graph.sizes import is_symbolic, tile_count
 from kgraph.kernels.conv import GROUPS, Axis, BackwardData, BackwardWeights, Forward, Windows
 from kgraph.kernels.depthwise import Depthwise, DepthwiseData, DepthwiseWeights
+from kgraph.planning.conv.depthwise import DepthwiseWorkload, depthwise_workload, is_depthwise
 from kgraph.planning.conv.problem import Conv, Direction
-from kgraph.planning.gemm.config import MAX_SPLITS, Config
+from kgraph.planning.gemm.config import Config
 from kgraph.planning.gemm.problem import FLOAT_DTYPES
 from kgraph.planning.gemm.workload import Operand, Workload, straddling
 from kgraph.targets.records import Target
@@ -33,8 +34,6 @@ NAMES[Direction.BACKWARD_WEIGHTS] = ("x", "dw", "dy")
 _FEWEST_ROUNDED = 24  # fewer channels than that are not rounded up to a line
 _TYPICAL_BATCH, _LONGEST_BOX, _LONGEST_STEP = 64, 256, 8
 _FOLDED = {Direction.FORWARD: {"a", "b"}, Direction.BACKWARD_WEIGHTS: {"b"}}  # the operands that are x and w
-_DEPTHWISE_TILE, _SUMMED_TAPS, _LONGEST_STRIP, _MOST_UNROLLED_TAPS = 1024, 4, 8, 64
-_DEPTHWISE_WORKGROUPS = 8  # on each multiprocessor, to hide the loads
 
 
 @lru_cache(4096)
@@ -50,7 +49,7 @@ def choose_box(pixels: int, lengths: tuple[int, ...], steps: tuple[int, ...]) ->
 
 
 @dataclass(frozen=True, kw_only=True)
-class _BoxedWorkload(Workload):
+class BoxedWorkload(Workload):
     pixel_axis: str  # "m" or "k"
     lengths: tuple[int, ...]
     steps: tuple[int, ...]
@@ -83,6 +82,7 @@ def check_runnable(problem: Conv) -> None:
         ("N", problem.gemm.n),
         ("K", problem.gemm.k),
         ("padding", max(problem.padding)),
+        ("image", problem.c * max(map(math.prod, (problem.size, problem.out_size))) * is_depthwise(problem)),
     ):
         if not is_symbolic(size) and size > MAX_AXIS // 2:
             raise LimitError(f"the convolution's {name} is {size:,}; it may be {MAX_AXIS // 2:,} at most")
@@ -92,7 +92,6 @@ def windows_of(problem: Conv, config: Config | None = None) -> Windows:
     """With no box yet. With no `config`, they are those of a kernel that packs what it can, with the usual depth."""
     p, names = problem.plain(), NAMES[problem.direction]
     c, k, line = p.c // p.groups, p.k // p.groups, LINE_BYTES // p.dtype.bytes
-    is_depthwise = p.groups > 1 == c == k and p.filter[0] <= _MOST_UNROLLED_TAPS and p.stride[0] <= _LONGEST_STRIP
     tapped = k if p.direction is Direction.BACKWARD_DATA else c
     can_fold = p.groups == 1 and c < _FEWEST_ROUNDED and p.direction in _FOLDED
     folded = can_fold and (config is None or _FOLDED[p.direction] <= set(config.packed))
@@ -102,25 +101,27 @@ def windows_of(problem: Conv, config: Config | None = None) -> Windows:
     axes = tuple(map(Axis, p.filter, p.stride, p.padding, p.dilation))
     roles = (names[2], names[1], names[0]) if problem.transposed else names
     bias = p.bias and problem.direction == "forward"
-    windows = _WINDOWS[p.direction][is_depthwise](p.dtype, roles, axes, (), granule, bias=bias, folded=folded)
-    if isinstance(windows, Depthwise) and p.direction is not Direction.BACKWARD_WEIGHTS:
-        rows, unit = (p.size[0], p.stride[0]) if p.direction is Direction.BACKWARD_DATA else (p.out_size[0], 1)
-        windows = replace(windows, strip=tile_count(rows, tile_count(rows, _LONGEST_STRIP) * unit) * unit)
+    windows = _WINDOWS[p.direction][is_depthwise(p)](p.dtype, roles, axes, (), granule, bias=bias, folded=folded)
     is_built_in = p.groups > 1 or granule == 1 or folded
     return replace(windows, c=c, k=k, groups=GROUPS if p.groups > 1 else 1) if is_built_in else windows
 
 
+def sized(problem: Conv) -> Conv:
+    return replace(problem, n=_TYPICAL_BATCH) if is_symbolic(problem.n) else problem
+
+
 def dense_storage(problem: Conv) -> dict[str, Storage]:
-    sized = replace(problem, n=_TYPICAL_BATCH) if is_symbolic(problem.n) else problem
-    tensors = zip(NAMES[problem.direction], "xwy", strict=True)
-    storage = {name: Storage.of(sized.shapes[key], sized.strides[key], problem.dtype) for name, key in tensors}
+    p, tensors = sized(problem), zip(NAMES[problem.direction], "xwy", strict=True)
+    storage = {name: Storage.of(p.shapes[key], p.strides[key], problem.dtype) for name, key in tensors}
     return storage | {"bias": Storage.of((problem.k,), (1,), problem.dtype)}
 
 
-def workload(problem: Conv, target: Target, storage: Mapping[str, Storage] | None = None) -> _BoxedWorkload:
+def workload(
+    problem: Conv, target: Target, storage: Mapping[str, Storage] | None = None
+) -> BoxedWorkload | DepthwiseWorkload:
     check_runnable(problem)
     storage, windows = storage or dense_storage(problem), windows_of(problem)
-    p = (replace(problem, n=_TYPICAL_BATCH) if is_symbolic(problem.n) else problem).plain()
+    p = sized(problem).plain()
     c, k, item = p.c // p.groups, p.k // p.groups, p.dtype.bytes
     shapes = dict(zip(windows.names, p.shapes.values(), strict=True))
     elements = {name: math.prod(shape) for name, shape in shapes.items()}
@@ -153,7 +154,7 @@ def workload(problem: Conv, target: Target, storage: Mapping[str, Storage] | Non
         sizes, alongs, pixel_axis = (k, tapped(c), math.prod(lengths)), ("mk", "nk", "nn"), "k"
     a, b, out = (operand(name, along[0], along[1]) for name, along in zip(windows.roles, alongs, strict=True))
     half, summed = max(1, windows.granule // 2), k if p.direction is Direction.BACKWARD_DATA else c
-    work = _BoxedWorkload(
+    work = Workload(
         windows.name,
         p.groups * phases,
         *sizes,
@@ -168,33 +169,13 @@ def workload(problem: Conv, target: Target, storage: Mapping[str, Storage] | Non
         can_turn=False,  # a part of a box's pixels need not be a box
         is_symbolic=is_symbolic(problem.n),
         deterministic=problem.deterministic,
-        has_half_lines=pixel_axis == "m" and tapped(summed, half) < tapped(summed),
+    )
+    if isinstance(windows, Depthwise):
+        return depthwise_workload(work, p, storage[windows.names[0]], target)
+    return BoxedWorkload(
+        **vars(replace(work, has_half_lines=pixel_axis == "m" and tapped(summed, half) < tapped(summed))),
         pixel_axis=pixel_axis,
         lengths=lengths,
         steps=steps,
         half_lines=tile_count(tapped(summed, half), half * phases),
-    )
-    return _depthwise(work, p, windows.strip, target) if isinstance(windows, Depthwise) else work
-
-
-def _depthwise(work: _BoxedWorkload, p: Conv, strip: int, target: Target) -> _BoxedWorkload:
-    """The channels run across its tiles. Those that leave little over come first."""
-    rows, *rest = p.size if p.direction is Direction.BACKWARD_DATA else p.out_size
-    pixels, taps = math.prod(lengths := (p.n, tile_count(rows, strip), *rest)), math.prod(p.filter)
-    widths = sorted((32, 64, 16), key=lambda width: -p.groups % width > p.groups // 8)
-    if work.pixel_axis == "m":
-        m, k, packed = pixels, taps // p.filter[0], "b" if work.a.along == "k" else ""
-        configs = [
-            Config((_DEPTHWISE_TILE // width, width, k if 0 < k <= 3 else 1), 1, packed=packed) for width in widths
-        ]
-    else:
-        m, k, configs = taps, pixels, []
-        for width in widths:
-            tile = min(p.filter[-1], _SUMMED_TAPS), width, 2 * _DEPTHWISE_TILE // width
-            down, across, trips = map(tile_count, (m, p.groups, k), tile)
-            splits = min(target.multiprocessors * _DEPTHWISE_WORKGROUPS // (down * across), trips // 4, MAX_SPLITS)
-            configs.append(Config(tile, 1, max(1, splits)))
-    sizes: dict[str, Any] = {"batch": 1, "m": m, "n": p.groups, "k": k, "lengths": lengths, "steps": (1,) * p.rank}
-    return replace(
-        work, **sizes, can_pack=True, can_split=work.pixel_axis == "k", can_stream=False, elementwise=tuple(configs)
     )

@@ -25,7 +25,6 @@ from kgraph.planning.plan import Plan
 from kgraph.planning.stage import Stage
 from kgraph.targets.records import Target
 
-_HIDING_LOADS = 3  # workgroups on a multiprocessor, for a kernel that only streams memory
 _FINISHED_TOGETHER = 512  # elements: four for each thread
 
 
@@ -81,7 +80,7 @@ def plan_product(
 
 def _pipeline(config: Config, work: Workload, target: Target) -> Pipeline:
     if work.elementwise:
-        return default_pipeline(target.name).with_options("distribute_workgroups", resident=_HIDING_LOADS)
+        return default_pipeline(target.name).with_options("distribute_workgroups", resident=work.resident)
     is_split, (rows, columns) = config.split_k > 1, config.tile[1::-1] if config.swapped else config.tile[:2]
     sizer = Sizer(target, work.dtype, (DType.F32 if is_split else work.out_dtype).bytes, config.instruction)
     chosen = pipeline_for(target.name, config.stages, instruction=config.instruction).without("take_turns")

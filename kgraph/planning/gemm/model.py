@@ -39,6 +39,7 @@ class Constants:
     staged_element: float = 0.0292  # ns, for each byte of a result that the copy engine stores
     direct_element: float = 0.113  # ns, for one that threads store along their rows
     crossed_element: float = 0.0932  # ns, for one that threads store across their rows
+    crossed_pixel: float = 0.18  # ns, likewise in a box of pixels, where each has an address to work out
     coalesced_element: float = 0.101  # ns, for one that is not aligned
     read_element: float = 0.112  # ns, for one that the epilogue's threads load
     staged_read_element: float = 0.01  # ns, for one that the copy engine fetches for them
@@ -113,9 +114,7 @@ def estimate(work: Workload, target: Target, columns: Columns, constants: Consta
     step *= np.where(x["resident"] > 1, c.paired_step, 1)
     step += by_threads * c.unaligned_element * _NANOSECOND + (by_threads > 0) * c.latency * _MICROSECOND / 2
     storing, finishing = _storing(work, target, x, c)
-    storing = storing * np.where(
-        _defers(work, x) & bool(target.copy_engine), 1 - (1 - min(c.deferred_share, 1)) * (rounds - 1) / rounds, 1
-    )
+    storing = storing * np.where(_defers(work, target, x), 1 - (1 - min(c.deferred_share, 1)) * (1 - 1 / rounds), 1)
     epilogue = c.tile * _MICROSECOND + area * (storing + finishing) * _NANOSECOND
     exposed = np.where(together > 1, 2 * (1 + (rounds - 1) * min(c.paired_overlap, 1)), rounds) - x["streamed"]
     outputs = work.outputs(x)
@@ -216,19 +215,22 @@ def _copying(work: Workload, x: Columns, c: Constants) -> tuple[Any, Any]:
     return elements * work.dtype.bytes, boxes
 
 
-def _defers(work: Workload, x: Columns) -> Any:
+def _defers(work: Workload, target: Target, x: Columns) -> Any:
     """Whether `defer_stores` applies: the result leaves in parts, and has registers to wait in."""
     is_alone = (x["resident"] == 1) & (x["split_k"] == 1) & (x["streamed"] == 0)
     fits = x["sums"] * 3 / 2 + 16 * work.read_tiles + 64 * work.has_activation <= np.where(x["threads"] > 256, 120, 192)
-    return is_alone & fits & (x["columns"] > 64) & (work.out_dtype.bits == 16 and work.out.is_direct)
+    is_copied = bool(target.copy_engine) and work.out_dtype.bits == 16 and work.out.is_direct
+    return is_alone & fits & (x["columns"] > 64) & is_copied & _stores_along_rows(work, target, x)
+
+
+def _stores_along_rows(work: Workload, target: Target, x: Columns) -> Any:
+    whole = (x["swapped"] == (work.out.along == "m")) | turns_results(work, target)
+    return np.where(x["split_k"] > 1, x["swapped"] == 0, whole)
 
 
 def _storing(work: Workload, target: Target, x: Columns, c: Constants) -> Any:
     """Nanoseconds for each element of a tile: to store it, and for the rest of the epilogue."""
     is_split = x["split_k"] > 1
-    along_rows = np.where(
-        is_split, x["swapped"] == 0, (x["swapped"] == (work.out.along == "m")) | turns_results(work, target)
-    )
     aligned = np.where(is_split, work.n % 4 == 0, work.out.is_direct)
     staged = np.where(aligned, c.staged_element * np.where(is_split, 4, work.out_dtype.bytes), c.coalesced_element)
     staged = staged * (1 + c.straddled_store * work.out.straddling * aligned)
@@ -236,4 +238,6 @@ def _storing(work: Workload, target: Target, x: Columns, c: Constants) -> Any:
     is_staged = bool(target.copy_engine) & aligned & (x["stages"] <= stages_beside_reads(work, target, x))
     reading = np.where(is_staged, c.staged_read_element, c.read_element)
     extras = work.read_tiles * reading + work.has_activation * c.activation_element
-    return np.where(along_rows, plain, c.crossed_element), np.where(is_split, x["atomic"] * c.atomic_element, extras)
+    crossed = np.where(is_split | work.can_turn, c.crossed_element, c.crossed_pixel)
+    storing = np.where(_stores_along_rows(work, target, x), plain, crossed)
+    return storing, np.where(is_split, x["atomic"] * c.atomic_element, extras)

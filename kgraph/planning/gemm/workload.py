@@ -48,6 +48,7 @@ class Workload:
     workspace_limit: int | None = None
     has_half_lines: bool = False  # a tile that is half a line deep would waste less of K
     elementwise: tuple[Config, ...] = ()  # for a sum that has no tile product: its candidates, the best first
+    resident: int = 1  # and how many of their workgroups share a multiprocessor, to hide the loads
 
     def counts(self, columns: Mapping[str, Any]) -> tuple[Any, Any, Any]:
         """How many tiles each candidate has along m, n and k."""
