@@ -81,13 +81,15 @@ class Windows(Operands):
     bias: bool = False
     packed: frozenset[str] = frozenset()  # the names that are read from a `ChannelsLast`
     folded: bool = False  # those hold the last axis's taps as more channels, so that a few channels fill a line
+    merged: int = 1  # so many small groups are one product, with block-diagonal weights; c and k count them all
 
     def shapes(self) -> dict[str, tuple[Size, ...]]:
         (x, w, y), rank = self.names, len(self.axes)
+        c, k = (size // self.merged if self.merged > 1 else size for size in (self.c, self.k))
         return {
-            x: (N, self.groups * self.c, *spatial("in", rank)),
-            w: (self.groups * self.k, self.c, *(axis.taps for axis in self.axes)),
-            y: (N, self.groups * self.k, *spatial("out", rank)),
+            x: (N, self.groups * c, *spatial("in", rank)),
+            w: (self.groups * k, c, *(axis.taps for axis in self.axes)),
+            y: (N, self.groups * k, *spatial("out", rank)),
         }
 
     def declared(self, name: str, kind: type[Declaration], packed: bool) -> Declarations:
@@ -98,6 +100,8 @@ class Windows(Operands):
         if self.is_folded(name):
             lengths[-1] = self.shapes()[self.names[2]][-1] if name == self.names[0] else 1
             channels, step = self._channels, self.granule
+        elif name == self.names[1]:
+            channels = self.c
         return {f"{name}_packed": kind((outer, *lengths, tile_count(channels, step) * step), self.dtype)}
 
     def is_folded(self, name: str) -> bool:
@@ -118,7 +122,7 @@ class Windows(Operands):
 
     @property
     def _batch(self) -> tuple[Size, ...]:
-        return () if self.groups == 1 else (self.groups,)
+        return () if self.groups == 1 else (tile_count(self.groups, self.merged),)
 
     @property
     def _sliding(self) -> tuple[Axis, ...]:
@@ -164,7 +168,15 @@ class Windows(Operands):
     ) -> lang.Value:
         if name in self.packed:
             return t[f"{name}_packed"].load((outer, *place, channel), mask=mask)
-        return t[name].load((outer, channel, *place), mask=mask)
+        channel, exists = self.within_group(name, outer, channel)
+        return t[name].load((outer, channel, *place), mask=exists & mask)
+
+    def within_group(self, name: str, outer: Any, channel: Any) -> tuple[Any, Any]:
+        """The tensor's own index for a channel, and whether it has one. Weights have none between merged groups."""
+        if self.merged == 1 or name != self.names[1]:
+            return channel, True
+        c, k = self.c // self.merged, self.k // self.merged
+        return channel % c, channel // c == outer % self.k // k
 
     def _store_image(
         self, t: Tensors, batch: Sequence[Any], pixels: Sequence[Any], j: lang.Span, channels: Size, total: lang.Value
@@ -294,8 +306,9 @@ class BackwardWeights(Windows):
         taps, channel = self._under_window(j)
         if self.folded:
             taps[-1], channel = channel // self.c, channel % self.c
-        place = (self._group(batch) * as_value(self.k) + i.indices, channel, *taps)
-        t[self.names[1]].store(place, total, self.groups == 1 or i.indices < self.k)
+        outer = self._group(batch) * as_value(self.k) + i.indices
+        channel, exists = self.within_group(self.names[1], outer, channel)
+        t[self.names[1]].store((outer, channel, *taps), total, exists & (self.groups == 1 or i.indices < self.k))
 
 
 @dataclass(frozen=True)
@@ -324,5 +337,6 @@ class ChannelsLast(TileProgram):
             last = axis.under(place[-1], tap) if self.tensor == windows.names[0] else tap
             tile = source.load((outer, channel.indices % windows.c, *place[:-1], last), mask=tap < axis.taps)
         else:
-            tile = source[outer, channel, *place]
+            own, exists = windows.within_group(self.tensor, outer, channel.indices)
+            tile = source.load((outer, own, *place), mask=exists)
         t[f"{self.tensor}_packed"][outer, *place, channel] = lang.through_shared(tile)

@@ -15,7 +15,7 @@ from kgraph.planning.gemm.workload import Workload
 from kgraph.targets.records import Target
 
 _THREADS = 128
-_MOST_HELD = 72  # weights, or their gradients, in a thread
+_MOST_SUMS = 72  # of the weights' gradient, in a thread
 _MOST_UNROLLED_TAPS, _MOST_TAPS_DOWN = 25, 64
 _MOST_PIXELS = 16  # in a box
 
@@ -40,15 +40,14 @@ def depthwise_workload(dense: Workload, p: Conv, x: Storage, target: Target) -> 
     run = math.gcd(x.run, max(1, min(x.alignment, WIDEST_ACCESS) // p.dtype.bytes)) if channels_last else 1
     is_summed, is_wide = p.direction is Direction.BACKWARD_WEIGHTS, run > 2
     lengths = p.size if p.direction is Direction.BACKWARD_DATA else p.out_size
-    box = _box(p, lengths, is_wide, channels_last)
-    boxes, taps = math.prod(map(tile_count, lengths, box)), math.prod(p.filter)
+    taps = math.prod(p.filter)
+    unrolled = _unrolled_taps(p, run)
+    box = _box(p, lengths, is_wide, channels_last, unrolled > p.filter[0])
+    boxes = math.prod(map(tile_count, lengths, box))
     resident = (2 if is_summed else 3) if is_wide else 5
 
-    def fit(count: int) -> bool:
-        return count <= _MOST_UNROLLED_TAPS and count * run <= _MOST_HELD
-
     def summing(width: int) -> Config:
-        tile = next(filter(fit, (taps, p.filter[0], 8))), width, _THREADS * run // width
+        tile = unrolled, width, _THREADS * run // width
         down, across, trips = map(tile_count, (taps, p.groups, p.n * boxes), tile)
         workgroups = target.multiprocessors * resident * (1 if channels_last else 2)
         return Config(tile, 1, max(1, min(workgroups // (down * across), trips // 2, MAX_SPLITS)))
@@ -57,22 +56,29 @@ def depthwise_workload(dense: Workload, p: Conv, x: Storage, target: Target) -> 
         widths = sorted((32, 64, 16), key=lambda width: -p.groups % width > p.groups // 8) if channels_last else [1]
         batch, m, k, configs = 1, taps, p.n * boxes, list(map(summing, widths))
     else:
-        depth = p.filter[-1] if p.rank > 1 and fit(p.filter[0] * p.filter[-1]) else 1
         batch, m, k = p.n, boxes, taps // p.filter[0]
-        configs = [Config((_THREADS, run, depth), 1, packed="b" * channels_last)]
+        configs = [Config((_THREADS, run, unrolled // p.filter[0]), 1, packed="b" * channels_last)]
     general = replace(dense, batch=batch, m=m, n=p.groups, k=k, can_pack=True, can_split=is_summed, can_stream=False)
     fields: dict[str, Any] = vars(general) | {"elementwise": tuple(configs), "resident": resident}
     return DepthwiseWorkload(**fields, box=(1, *box), channels_last=channels_last)
 
 
-def _box(p: Conv, lengths: tuple[int, ...], is_wide: bool, channels_last: bool) -> list[int]:
+def _unrolled_taps(p: Conv, run: int) -> int:
+    """Those of one trip: whole columns down the first axis, where they fit."""
+    down, taps = p.filter[0], math.prod(p.filter)
+    if p.direction is Direction.BACKWARD_WEIGHTS:
+        return next(n for n in (taps, down, 8) if n <= min(_MOST_UNROLLED_TAPS, _MOST_SUMS // run))
+    return down * p.filter[-1] if p.rank > 1 and down * p.filter[-1] <= _MOST_UNROLLED_TAPS else down
+
+
+def _box(p: Conv, lengths: tuple[int, ...], is_wide: bool, channels_last: bool, shares_columns: bool) -> list[int]:
     """It is long down the first axis. Along the last it is short, so that a wavefront's accesses stay close."""
-    is_data = p.direction is Direction.BACKWARD_DATA
-    box, most = [1] * p.rank, _MOST_PIXELS // 2 if is_wide else _MOST_PIXELS
-    is_paired = not is_wide or p.direction is Direction.BACKWARD_WEIGHTS or (is_data and p.stride[-1] == 2)
-    box[-1] = 2 if is_paired else 1
+    is_data, box = p.direction is Direction.BACKWARD_DATA, [1] * p.rank
+    is_full = is_wide and p.direction is not Direction.BACKWARD_WEIGHTS  # each pixel then takes a run of registers
+    if (is_data and p.stride[-1] == 2) or (shares_columns and not is_full) or p.rank == 1:
+        box[-1] = 2
     if p.rank > 1 or channels_last:
-        longest = most // math.prod(box[1:]) // (2 if p.stride[0] > 1 and not is_data else 1)
+        longest = _MOST_PIXELS // math.prod(box[1:]) // (1 + is_full) // (1 + (p.stride[0] > 1 and not is_data))
         unit = p.stride[0] if is_data and p.stride[0] <= longest else 1
         box[0] = tile_count(lengths[0], tile_count(lengths[0], longest // unit * unit) * unit) * unit
     return box

@@ -32,6 +32,7 @@ _WINDOWS: dict[Direction, tuple[type[Windows], type[Windows]]] = {
 NAMES = {Direction.FORWARD: ("x", "w", "y"), Direction.BACKWARD_DATA: ("dx", "w", "dy")}
 NAMES[Direction.BACKWARD_WEIGHTS] = ("x", "dw", "dy")
 _FEWEST_ROUNDED = 24  # fewer channels than that are not rounded up to a line
+_MOST_MERGED = 256  # channels
 _TYPICAL_BATCH, _LONGEST_BOX, _LONGEST_STEP = 64, 256, 8
 _FOLDED = {Direction.FORWARD: {"a", "b"}, Direction.BACKWARD_WEIGHTS: {"b"}}  # the operands that are x and w
 
@@ -88,10 +89,19 @@ def check_runnable(problem: Conv) -> None:
             raise LimitError(f"the convolution's {name} is {size:,}; it may be {MAX_AXIS // 2:,} at most")
 
 
+def _merged_groups(p: Conv) -> int:
+    """How many groups fill whole lines. Multiplying zeros on the matrix units costs less than loading singly."""
+    c, k, line = p.c // p.groups, p.k // p.groups, LINE_BYTES // p.dtype.bytes
+    count = line // math.gcd(line, c, k)
+    pays = p.dtype.bits == 16 and p.c >= _FEWEST_ROUNDED and count * max(c, k) <= _MOST_MERGED
+    return count if p.groups > 1 and pays and not is_depthwise(p) else 1
+
+
 def windows_of(problem: Conv, config: Config | None = None) -> Windows:
     """With no box yet. With no `config`, they are those of a kernel that packs what it can, with the usual depth."""
     p, names = problem.plain(), NAMES[problem.direction]
-    c, k, line = p.c // p.groups, p.k // p.groups, LINE_BYTES // p.dtype.bytes
+    merged, line = _merged_groups(p), LINE_BYTES // p.dtype.bytes
+    c, k = p.c // p.groups * merged, p.k // p.groups * merged
     tapped = k if p.direction is Direction.BACKWARD_DATA else c
     can_fold = p.groups == 1 and c < _FEWEST_ROUNDED and p.direction in _FOLDED
     folded = can_fold and (config is None or _FOLDED[p.direction] <= set(config.packed))
@@ -101,7 +111,9 @@ def windows_of(problem: Conv, config: Config | None = None) -> Windows:
     axes = tuple(map(Axis, p.filter, p.stride, p.padding, p.dilation))
     roles = (names[2], names[1], names[0]) if problem.transposed else names
     bias = p.bias and problem.direction == "forward"
-    windows = _WINDOWS[p.direction][is_depthwise(p)](p.dtype, roles, axes, (), granule, bias=bias, folded=folded)
+    windows = _WINDOWS[p.direction][is_depthwise(p)](
+        p.dtype, roles, axes, (), granule, bias=bias, folded=folded, merged=merged
+    )
     is_built_in = p.groups > 1 or granule == 1 or folded
     return replace(windows, c=c, k=k, groups=GROUPS if p.groups > 1 else 1) if is_built_in else windows
 
@@ -122,7 +134,7 @@ def workload(
     check_runnable(problem)
     storage, windows = storage or dense_storage(problem), windows_of(problem)
     p = sized(problem).plain()
-    c, k, item = p.c // p.groups, p.k // p.groups, p.dtype.bytes
+    c, k, item = p.c // p.groups * windows.merged, p.k // p.groups * windows.merged, p.dtype.bytes
     shapes = dict(zip(windows.names, p.shapes.values(), strict=True))
     elements = {name: math.prod(shape) for name, shape in shapes.items()}
     aligned = p.groups == 1 or not (c * item % 16 or k * item % 16)
@@ -137,9 +149,13 @@ def workload(
         (outer, channels, *lengths), is_folded = shapes[name], windows.is_folded(name)
         if is_folded:
             channels, lengths[-1] = c, p.out_size[-1] if name == windows.names[0] else 1
+        if is_spread := windows.merged > 1 and name == windows.names[1]:
+            channels = c
         padded = outer * math.prod(lengths) * tile_count(channels * item, LINE_BYTES) * LINE_BYTES
         along = with_channels if last or is_folded else without
-        return Operand(elements[name] * item, direct and not is_folded, along, padded, straddling(channels * item))
+        return Operand(
+            elements[name] * item, direct and not (is_folded or is_spread), along, padded, straddling(channels * item)
+        )
 
     def tapped(channels: int, granule: int = windows.granule) -> int:
         return taps * tile_count(channels, granule) * granule
@@ -156,7 +172,7 @@ def workload(
     half, summed = max(1, windows.granule // 2), k if p.direction is Direction.BACKWARD_DATA else c
     work = Workload(
         windows.name,
-        p.groups * phases,
+        tile_count(p.groups, windows.merged) * phases,
         *sizes,
         p.dtype,
         p.dtype,

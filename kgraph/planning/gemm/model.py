@@ -53,7 +53,7 @@ class Constants:
     straddled_line: float = 1.47  # the extra cost of a row of a box that lies in two cache lines
     split_sector: float = 0.668  # and of one that starts within a sector
     narrow_line: float = 1.02  # and of each further box that a line is cut into
-    tall_tile: float = 0.12  # on the products, for each further 128 rows: a band of such tiles strains L2
+    tall_tile: float = 0.12  # on the products, for each further 128 rows
     straddled_store: float = 0.0907
     streamed_step: float = 1.77  # for the last round, whose workgroups no longer share their operands
     streamed_element: float = 0.0726  # ns, for one of a partial result
