@@ -43,11 +43,14 @@ def run(device, plan, seed=0):
     return result, reference(problem, x, w, y, bias)
 
 
-def random_problem(seed):
+def random_problem(seed, small_groups=False):
     random = Random(seed)
     while True:
         rank, groups = random.choice([1, 2, 2, 2, 3]), random.choice([1, 1, 1, 2, 3])
         c, k = (groups * random.choice([1, 3, 8, 24, 40, 64, 64, 72][: 8 if groups == 1 else 6]) for _ in "ck")
+        if small_groups:
+            groups = random.choice([6, 13, 24, 40])
+            c, k = (groups * each for each in random.choice([(1, 1)] * 5 + [(1, 2), (4, 4), (8, 4), (24, 24)]))
 
         def each(*choices, rank=rank):
             return tuple(random.choice(choices) for _ in range(rank))

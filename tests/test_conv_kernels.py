@@ -40,6 +40,11 @@ def test_random_problems_on_the_gpu(gpu, seed):
     check_random_problem(gpu, seed)
 
 
+@pytest.mark.parametrize("seed", range(48))
+def test_random_problems_in_small_groups_on_the_gpu(gpu, seed):
+    assert_close(*run(gpu, kg.plan(random_problem(seed, small_groups=True)[0]), seed))
+
+
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize(
     "problem",
@@ -66,6 +71,27 @@ def test_depthwise_convolutions_use_no_tile_product(device, problem, direction):
     plan = kg.plan(replace(problem, direction=direction))
     assert plan.id.startswith("depthwise")
     assert_close(*run(device, plan))
+
+
+@pytest.mark.parametrize(
+    ("direction", "id"),
+    [
+        ("forward", "conv_64x64x64_s2_pack_b+1"),
+        ("backward_data", "conv_data_64x64x64_s2_pack_b+1"),
+        ("backward_weights", "conv_weights_64x64x64_s2+1"),
+    ],
+)
+def test_small_groups_share_a_product_and_its_bulk_copies(device, direction, id):
+    problem = kg.Conv(1, 72, 72, (6, 5), (1, 2), groups=9, bias=True, direction=direction)
+    plan = kg.plan(problem, id=id)
+    (product,) = [stage for stage in plan.stages if stage.name.startswith("conv")]
+    assert len(product.history["select_bulk_copies"].control.find(ops.LoadTileDirect2LDS)) == 2
+    assert_close(*run(device, plan))
+
+
+def test_a_depthwise_image_too_large_to_number_is_refused():
+    with pytest.raises(kg.KGraphError, match="image is 2,147,483,648"):
+        kg.plan(kg.Conv(1, 2**11, 2**11, 2**10, 1, groups=2**11))
 
 
 @pytest.mark.parametrize(

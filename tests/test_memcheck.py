@@ -61,6 +61,7 @@ def unmasked(draw, table):
 
 FAMILIES = {f.__name__: f for f in (products, epilogues, convolutions, attention, packed_attention, decoding)}
 FAMILIES |= {"few channels": partial(convolutions, c=3), "depthwise": partial(convolutions, c=40, groups=40)}
+FAMILIES |= {"small groups": partial(convolutions, c=40, groups=10)}
 FAMILIES |= {"other routes": other_routes, "unmasked": unmasked}
 
 

@@ -39,6 +39,10 @@ def _layer(name: str, contest: Callable[..., Contest], *shape: int, **settings: 
     return entry
 
 
+def _depthwise(n: int, c: int, size: int, taps: int, **settings: Any) -> Contest:
+    return conv.contest(n, c, size, c, taps, 1, taps // 2, groups=c, **settings)
+
+
 _MODEL_PRODUCTS = [
     _layer("Llama 3 8B, QKV", gemm.plain, 2048, 6144, 4096, dtype="f16", layout="rc"),
     _layer("Llama 3 8B, down, decoding", gemm.plain, 8, 4096, 14336, dtype="f16", layout="rc"),
@@ -80,7 +84,11 @@ _MODEL_CONVOLUTIONS = [
     _convolution("Stable Diffusion, VAE", conv.contest, 1, 128, 512, 128, 3, 1, 1, dtype="bf16"),
     _convolution("YOLOv8s, second layer", conv.contest, 16, 32, 320, 64, 3, 2, 1),
     _convolution("ViT-B/16, patches", conv.contest, 64, 3, 224, 768, 16, 16, 0, layout="NCHW"),
-    _convolution("MobileNetV2, depthwise", conv.contest, 64, 144, 56, 144, 3, 1, 1, groups=144),
+    _convolution("ResNeXt-50, 32 groups", conv.contest, 64, 128, 56, 128, 3, 1, 1, groups=32),
+    _convolution("MobileNetV2, depthwise", _depthwise, 64, 144, 56, 3),
+    _convolution("MobileNetV2, depthwise", _depthwise, 64, 144, 56, 3, layout="NCHW"),
+    _convolution("MobileNetV2, depthwise, dw", _depthwise, 64, 144, 56, 3, direction="backward_weights"),
+    _convolution("ConvNeXt-T, depthwise, dx", _depthwise, 64, 192, 28, 7, direction="backward_data"),
 ]
 
 SUITES = {

@@ -125,6 +125,10 @@ class Windows(Operands):
         return () if self.groups == 1 else (tile_count(self.groups, self.merged),)
 
     @property
+    def interleaved(self) -> int:
+        return len(self._batch)
+
+    @property
     def _sliding(self) -> tuple[Axis, ...]:
         """The axes along which the product slides the window."""
         return (*self.axes[:-1], Axis(1, 1, 0, 1)) if self.folded else self.axes

@@ -46,6 +46,10 @@ class Depthwise(Windows):
             return {f"{name}_packed": kind((*self.taps, self.groups), self.dtype)}
         return super().declared(name, kind, packed)
 
+    @property
+    def interleaved(self) -> int:
+        return 0
+
     def _boxes(self, name: str) -> list[Size]:
         return list(map(tile_count, self._pixels(name), self.box))
 
@@ -58,7 +62,10 @@ class Depthwise(Windows):
         return (N,), math.prod(self._lengths), self.granule, math.prod(self.taps[1:])
 
     def _digits(self, span: lang.Span) -> list[lang.Value]:
-        return digits(count(span.indices), list(map(as_value, self._lengths)))
+        """The first stops just past its end, which keeps the indices within 32 bits."""
+        lengths = list(map(as_value, self._lengths))
+        first, *rest = digits(count(span.indices), lengths)
+        return [lang.minimum(first, lengths[0]), *rest]
 
     def _in_box(self, numbers: Sequence[lang.Value]) -> list[list[lang.Value]]:
         """The image and place of each pixel."""
@@ -95,12 +102,14 @@ class Depthwise(Windows):
         """K counts the taps of all axes but the first."""
         (channel, pixels), columns = self._results(batch[0], i, j), math.prod(self.taps[1:])
         totals = [lang.zeros(i, j) for _ in pixels]
+        # Where the loads go in one direction, each is soon done with, and its registers are free again.
+        downward = sorted(range(self.taps[0]), key=lambda tap: self._source(self.axes[0], 0, tap)[0])
         for k in [0] if steps.depth >= columns else lang.loop(steps.end, start=steps.first):
             load = self._loader(t, self.roles[0], channel)
             for column in (k * steps.depth + offset for offset in range(min(steps.depth, columns))):
                 across = digits(column, self.taps[1:])[: len(self.axes) - 1]
-                weights = [self._weights(t, channel, (down, *across)).astype("f32") for down in range(self.taps[0])]
-                for (number, (image, *pixel)), down in itertools.product(enumerate(pixels), range(self.taps[0])):
+                weights = {down: self._weights(t, channel, (down, *across)).astype("f32") for down in downward}
+                for (number, (image, *pixel)), down in itertools.product(enumerate(pixels), downward):
                     place, reached = zip(*map(self._source, self.axes, pixel, (down, *across)), strict=True)
                     mask = functools.reduce(operator.and_, reached, as_value(column) < columns)
                     if mask.expr is not FALSE:

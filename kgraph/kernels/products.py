@@ -60,6 +60,11 @@ class Operands(ABC):
     @abstractmethod
     def finish(self, t: Tensors, batch: Sequence[Any], i: lang.Span, j: lang.Span, total: lang.Value) -> None: ...
 
+    @property
+    def interleaved(self) -> int:
+        """How many of the batch's first axes count matrices whose rows lie side by side, and are best read together."""
+        return 0
+
     def left(self, t: Tensors, batch: Sequence[Any], i: lang.Span, k: lang.Span) -> lang.Value:
         raise NotImplementedError
 
@@ -124,8 +129,10 @@ class Product(_Tiled):
     def _gridded(self, t: Tensors) -> None:
         sizes, m, n, _ = self.operands.sizes()
         split = lang.grid(SPLITS) if self.reduction != "none" else 0
-        batch = [lang.grid(size) for size in sizes]
-        i, j = lang.grid(m, tile=self.tile[0]), lang.grid(n, tile=self.tile[1])
+        batch = [lang.grid(size) for size in sizes[self.operands.interleaved :]]
+        i = lang.grid(m, tile=self.tile[0])
+        batch[:0] = map(lang.grid, sizes[: self.operands.interleaved])
+        j = lang.grid(n, tile=self.tile[1])
         steps, (i, j) = self.operands.steps(batch, self.tile[2]), self._pinned(i, j)
         if self.reduction == "none":
             self.operands.finish(t, batch, i, j, self._sum(t, batch, i, j, 0, steps))

@@ -78,7 +78,8 @@ def _box(p: Conv, lengths: tuple[int, ...], is_wide: bool, channels_last: bool, 
     if (is_data and p.stride[-1] == 2) or (shares_columns and not is_full) or p.rank == 1:
         box[-1] = 2
     if p.rank > 1 or channels_last:
-        longest = _MOST_PIXELS // math.prod(box[1:]) // (1 + is_full) // (1 + (p.stride[0] > 1 and not is_data))
+        spread = p.stride[0] * (p.stride[-1] if is_wide and box[-1] > 1 else 1) if not is_data else 1  # of its loads
+        longest = max(1, _MOST_PIXELS // (math.prod(box[1:]) * (1 + is_full) * spread))
         unit = p.stride[0] if is_data and p.stride[0] <= longest else 1
         box[0] = tile_count(lengths[0], tile_count(lengths[0], longest // unit * unit) * unit) * unit
     return box
