@@ -81,15 +81,15 @@ class Windows(Operands):
     bias: bool = False
     packed: frozenset[str] = frozenset()  # the names that are read from a `ChannelsLast`
     folded: bool = False  # those hold the last axis's taps as more channels, so that a few channels fill a line
-    merged: int = 1  # so many small groups are one product, with block-diagonal weights; c and k count them all
+    merged: int = 1  # so many of the caller's groups make one here, with block-diagonal weights
 
     def shapes(self) -> dict[str, tuple[Size, ...]]:
         (x, w, y), rank = self.names, len(self.axes)
-        c, k = (size // self.merged if self.merged > 1 else size for size in (self.c, self.k))
+        inputs, outputs = (C, K) if self.merged > 1 else (self.groups * self.c, self.groups * self.k)
         return {
-            x: (N, self.groups * c, *spatial("in", rank)),
-            w: (self.groups * k, c, *(axis.taps for axis in self.axes)),
-            y: (N, self.groups * k, *spatial("out", rank)),
+            x: (N, inputs, *spatial("in", rank)),
+            w: (outputs, self.c // self.merged if self.merged > 1 else self.c, *(axis.taps for axis in self.axes)),
+            y: (N, outputs, *spatial("out", rank)),
         }
 
     def declared(self, name: str, kind: type[Declaration], packed: bool) -> Declarations:
@@ -122,7 +122,7 @@ class Windows(Operands):
 
     @property
     def _batch(self) -> tuple[Size, ...]:
-        return () if self.groups == 1 else (tile_count(self.groups, self.merged),)
+        return () if self.groups == 1 else (self.groups,)
 
     @property
     def interleaved(self) -> int:

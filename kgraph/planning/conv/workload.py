@@ -15,7 +15,7 @@ from kgraph.errors import ArgumentError, LimitError
 from kgraph.graph.descriptors import LINE_BYTES
 from kgraph.graph.parameters import MAX_AXIS, Storage
 from kgraph.graph.sizes import is_symbolic, tile_count
-from kgraph.kernels.conv import GROUPS, Axis, BackwardData, BackwardWeights, Forward, Windows
+from kgraph.kernels.conv import GROUPS, Axis, BackwardData, BackwardWeights, Forward, K, Windows
 from kgraph.kernels.depthwise import Depthwise, DepthwiseData, DepthwiseWeights
 from kgraph.planning.conv.depthwise import DepthwiseWorkload, depthwise_workload, is_depthwise
 from kgraph.planning.conv.problem import Conv, Direction
@@ -78,12 +78,13 @@ def check_runnable(problem: Conv) -> None:
         raise ArgumentError(
             f"kgraph has no convolution for {problem.dtype.numpy.name}; it has {', '.join(FLOAT_DTYPES)}"
         )
+    image = problem.c * max(math.prod(problem.size), math.prod(problem.out_size))
     for name, size in (
         ("M", problem.gemm.m),
         ("N", problem.gemm.n),
         ("K", problem.gemm.k),
         ("padding", max(problem.padding)),
-        ("image", problem.c * max(map(math.prod, (problem.size, problem.out_size))) * is_depthwise(problem)),
+        ("image", image if is_depthwise(problem) else 0),
     ):
         if not is_symbolic(size) and size > MAX_AXIS // 2:
             raise LimitError(f"the convolution's {name} is {size:,}; it may be {MAX_AXIS // 2:,} at most")
@@ -115,7 +116,8 @@ def windows_of(problem: Conv, config: Config | None = None) -> Windows:
         p.dtype, roles, axes, (), granule, bias=bias, folded=folded, merged=merged
     )
     is_built_in = p.groups > 1 or granule == 1 or folded
-    return replace(windows, c=c, k=k, groups=GROUPS if p.groups > 1 else 1) if is_built_in else windows
+    groups = tile_count(K, k) if merged > 1 else GROUPS if p.groups > 1 else 1
+    return replace(windows, c=c, k=k, groups=groups) if is_built_in else windows
 
 
 def sized(problem: Conv) -> Conv:
@@ -153,9 +155,8 @@ def workload(
             channels = c
         padded = outer * math.prod(lengths) * tile_count(channels * item, LINE_BYTES) * LINE_BYTES
         along = with_channels if last or is_folded else without
-        return Operand(
-            elements[name] * item, direct and not (is_folded or is_spread), along, padded, straddling(channels * item)
-        )
+        direct &= not (is_folded or is_spread)
+        return Operand(elements[name] * item, direct, along, padded, straddling(channels * item))
 
     def tapped(channels: int, granule: int = windows.granule) -> int:
         return taps * tile_count(channels, granule) * granule
