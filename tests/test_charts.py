@@ -208,6 +208,7 @@ def test_a_timeline_follows_the_lengths_that_it_is_given():
         (lambda plan: viz.tiles(steered, {"M": 64}), "depend on what it loads"),
         (lambda plan: viz.roofline(plan), "takes a Gemm or a Conv"),
         (lambda plan: viz.roofline(kg.Gemm(0, 8, 8)), "empty"),
+        (lambda plan: viz.roofline(kg.Conv(n=1, c=8, k=8, size=4, filter=3, groups=8)), "has no tile product"),
     ],
 )
 def test_mistakes_are_named(gemm, draw, message):

@@ -36,6 +36,8 @@ def roofline(problem: Problem | Plan, target: str | None = None, *, ranker: Rank
         raise ArgumentError(f"ranker must be a tuning.Ranker, such as kg.load gives; not {ranker!r}")
     space = candidates(problem, target)
     work, columns = space.workload, space.columns
+    if work.elementwise:
+        raise ArgumentError(f"{work.family} has no tile product: memory bounds all of its kernels, so none are charted")
     if not (flops := 2 * work.batch * work.m * work.n * work.k):
         raise ArgumentError("this product is empty, so it has no speed")
     down, across, steps = (count.astype(float) for count in work.counts(columns))
