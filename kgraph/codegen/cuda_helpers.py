@@ -19,6 +19,9 @@ DEFINITIONS = COMMON | {
     "widen": """
 DEVICE float widen(f16 x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits)); return y; }
 DEVICE float widen(bf16 x) { return __uint_as_float((u32)x.bits << 16); }""",
+    "join_halves": """
+// With a shift and an or in its place, the fullest epilogues spill.
+DEVICE u32 join_halves(u32 low, unsigned short high) { memcpy((char*)&low + 2, &high, 2); return low; }""",
     "pack": """
 template <class T> DEVICE u32 pack(float low, float high);
 template <> DEVICE u32 pack<f16>(float low, float high) {

@@ -33,7 +33,7 @@ template <class T, int N> struct Packed {
     if (e % 2 == 0) low = x;
     if (e % 2 == 1 || e == N - 1) word[e / 2] = pack<T>(low, x);
   }
-  DEVICE void set(int e, T x) { word[e / 2] = e % 2 ? word[e / 2] | (u32)x.bits << 16 : x.bits; }
+  DEVICE void set(int e, T x) { word[e / 2] = e % 2 ? join_halves(word[e / 2], x.bits) : x.bits; }
 };""",
     "PackedBytes": """
 // 8-bit elements, four to a register. They are set in order.

@@ -13,6 +13,7 @@ DEFINITIONS = COMMON | {
 DEVICE float widen(f16 x) { return __builtin_bit_cast(_Float16, x.bits); }
 DEVICE float widen(bf16 x) { return from_bits((u32)x.bits << 16); }""",
     "Vector": "template <class T, int N> using Vector = T __attribute__((ext_vector_type(N)));",
+    "join_halves": "DEVICE u32 join_halves(u32 low, unsigned short high) { return low | (u32)high << 16; }",
     "pack": """
 template <class T> DEVICE u32 pack(float low, float high);
 template <> DEVICE u32 pack<f16>(float low, float high) {
