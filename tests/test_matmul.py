@@ -170,6 +170,21 @@ def test_bad_calls_say_what_would_work_and_write_nothing(message):
     assert not out.any() and (HALVES == 1).all()
 
 
+@pytest.mark.parametrize("steps", [(1, 1), (1, -1), (-1, 1), (2, 2), (-2, 3)])
+def test_an_output_is_refused_just_where_it_shares_an_element_with_an_input(steps):
+    def view(start, step):
+        return memory[start::step][:4].reshape(2, 2)
+
+    for start in range(10, 31):
+        memory = np.ones(48, np.float32)
+        a, out = view(20, steps[0]), view(start, steps[1])
+        if np.shares_memory(a, out):
+            with pytest.raises(kg.KGraphError, match="shares memory with a"):
+                kg.matmul(a, a.copy(), out=out)
+        else:
+            assert (kg.matmul(a, a.copy(), out=out) == 2).all()
+
+
 def test_a_simulation_that_would_take_hours_is_refused():
     huge = np.broadcast_to(np.float16(1), (8192, 8192))
     with pytest.raises(kg.KGraphError, match=r"would take about .* minutes"):

@@ -45,6 +45,14 @@ class Form(NamedTuple):
     def bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.bytes
 
+    @property
+    def span(self) -> tuple[int, int]:
+        """Where its bytes start and end, counted from its address."""
+        reaches = [
+            (size - 1) * stride * self.dtype.bytes for size, stride in zip(self.shape, self.strides, strict=True)
+        ]
+        return sum(x for x in reaches if x < 0), sum(x for x in reaches if x > 0) + self.dtype.bytes
+
     def broadcast_to(self, shape: tuple[int, ...], name: str) -> Form:
         padding = len(shape) - len(self.shape)
         if padding < 0 or any(have not in (1, want) for have, want in zip(self.shape, shape[padding:], strict=True)):

@@ -69,6 +69,10 @@ class Call:
         self._first_tensor = next((number for number, p in enumerate(kernel.parameters) if p.is_tensor), 0)
         if assumption := unmet_assumption(kernel, forms):
             raise refuse_assumption(kernel, assumption)
+        self._spans = {p.name: forms[p.name].span for p in kernel.parameters if p.is_tensor}
+        self._written = [p.name for p in kernel.parameters if p.is_written]
+        if repeating := [name for name in self._written if _is_broadcast(forms[name])]:
+            raise ArgumentError(f"{repeating[0]} is written, so it cannot be a broadcast view")
         self._tables: dict[tuple[Any, ...], Any] = {}
         self._launcher: Launcher | None = None
         if self._device != CPU:
@@ -94,20 +98,15 @@ class Call:
         self._launcher(table, library_of(arguments[self._first_tensor]).stream(self._device))
 
     def _check_overlaps(self, raw: tuple[Any, ...]) -> None:
-        placed = {p.name: (self._forms[p.name], x) for p, x in zip(self._parameters, raw, strict=True) if p.is_tensor}
-        for name in (parameter.name for parameter in self._parameters if parameter.is_written):
-            form = self._forms[name]
-            if 0 not in form.shape and any(
-                size > 1 and not s for size, s in zip(form.shape, form.strides, strict=True)
-            ):
-                raise ArgumentError(f"{name} is written, so it cannot be a broadcast view")
-            for other in placed.keys() - {name}:
-                in_place = (
-                    other in self._may_alias
-                    and placed[other][1] == placed[name][1]
-                    and _same_walk(form, placed[other][0])
-                )
-                if not in_place and overlap(placed[name], placed[other]):
+        addresses = {p.name: x for p, x in zip(self._parameters, raw, strict=True)}
+        for name in self._written:
+            form, (start, end) = self._forms[name], self._spans[name]
+            for other, (other_start, other_end) in self._spans.items():
+                distance = addresses[other] - addresses[name]
+                if other == name or not start - other_end < distance < end - other_start:
+                    continue  # which settles most pairs, far sooner than the exact test
+                in_place = other in self._may_alias and not distance and _same_walk(form, self._forms[other])
+                if not in_place and overlap((form, addresses[name]), (self._forms[other], addresses[other])):
                     raise ArgumentError(f"{name} is written, and shares memory with {other}; give it its own array")
 
     def check_affordable(self) -> None:
@@ -125,6 +124,10 @@ class Call:
             raise CheckError(findings)
         for name, result in results.items():
             given[name][...] = result
+
+
+def _is_broadcast(form: Form) -> bool:
+    return 0 not in form.shape and any(size > 1 and not s for size, s in zip(form.shape, form.strides, strict=True))
 
 
 def _same_walk(a: Form, b: Form) -> bool:
