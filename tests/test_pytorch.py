@@ -2,6 +2,7 @@
 
 import gc
 import tracemalloc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -153,12 +154,16 @@ def scaled_exp(x, scale, y, total):
     total[i] = total[i] + value
 
 
-def test_an_operator_with_a_scalar_two_outputs_and_a_backward_that_uses_them(place):
+@pytest.mark.parametrize("mode", ["eager", "compiled"])
+def test_an_operator_with_a_scalar_two_outputs_and_a_backward_that_uses_them(place, mode):
     def backward(grads, x, scale, total, output):
         return (grads[0] + grads[1]) * output[0] * scale, grads[1]
 
+    def function(x, total):
+        return operator(x, 0.5, total=total)
+
     operator = kg.torch_op(scaled_exp, backward)
-    dynamic = compiled(lambda x, total: operator(x, 0.5, total=total), place, dynamic=True)
+    dynamic = function if mode == "eager" else compiled(function, place, dynamic=True)
     for length in (5, 200):
         x, total = inputs = [torch.randn(length, device=place, requires_grad=True) for _ in range(2)]
         before = total.detach().clone()
@@ -166,6 +171,33 @@ def test_an_operator_with_a_scalar_two_outputs_and_a_backward_that_uses_them(pla
         torch.testing.assert_close(found, expected)
         torch.testing.assert_close(*(torch.autograd.grad((y * z).sum(), inputs) for y, z in (found, expected)))
         assert torch.equal(total, before)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_other_tracers_and_meta_tensors_see_the_operator():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def function(x):
+        return operator(x, 0.5, x)[0]
+
+    operator, (example, x) = kg.torch_op(scaled_exp), torch.randn(2, 5)
+    for traced in (make_fx(function, pre_dispatch=True)(example), torch.jit.trace(function, example)):
+        torch.testing.assert_close(traced(x), (x / 2).exp())
+    assert function(x.to("meta")).shape == x.shape
+
+
+def test_a_step_frees_its_tensors_without_the_cycle_collector(place):
+    def step():
+        q = torch.randn(1, 1, 16, 16, device=place).half().requires_grad_()
+        kg.attention(q, q, q).sum().backward()
+        return weakref.ref(q)
+
+    step()
+    gc.disable()
+    try:
+        assert step()() is None
+    finally:
+        gc.enable()
 
 
 def test_misuse_of_an_operator_is_named():

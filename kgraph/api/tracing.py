@@ -11,11 +11,12 @@ def needs_operator(first: Any, *others: Any) -> bool:
     torch = sys.modules.get("torch")
     if torch is None:
         return False
-    if isinstance(first, torch.Tensor) and (
-        torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack()
-    ):
-        return True
-    return is_tracked(first, *others)
+    return (isinstance(first, torch.Tensor) and is_traced()) or is_tracked(first, *others)
+
+
+def is_traced() -> bool:
+    torch = sys.modules["torch"]
+    return bool(torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
 
 
 def is_tracked(*arrays: Any) -> bool:

@@ -1,19 +1,20 @@
 """A function of named arguments as a custom operator, which autograd and torch.compile take as one step.
 
 An operator's schema is fixed, so its arguments travel as lists of tensors, ints and floats, with a text that says
-where each belongs. Ints that are symbolic stay so.
+where each belongs. Ints that are symbolic stay so. A plain eager call goes round the dispatcher.
 """
 
 from __future__ import annotations
 
 import ast
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
 import torch
 
+from kgraph.api.tracing import is_traced, is_tracked
 from kgraph.errors import ArgumentError
 
 Arguments = dict[str, Any]
@@ -45,24 +46,42 @@ class Operator:
             ctx.mark_non_differentiable(*output[differentiable or len(output) :])
             ctx.set_materialize_grads(differentiable is None)
 
-        def backward(ctx: Any, grads: Sequence[Any]) -> Any:
+        def of_tensors(ctx: Any, grads: Sequence[Any], needed: Sequence[bool]) -> list[Any]:
             if gradients is None:
                 raise ArgumentError(f"{name} has no gradient; for a kernel of your own, give kg.torch_op a backward")
-            saved, (ints, floats, layout) = ctx.saved_tensors, ctx.rest
-            names = [key for key, place in _parsed(layout).items() if place == b"tensor"]
-            wanted = {key for key, needed in zip(names, ctx.needs_input_grad[0], strict=True) if needed}
+            saved = ctx.saved_tensors
+            names = [key for key, place in _parsed(ctx.rest[-1]).items() if place == b"tensor"]
+            wanted = {key for key, is_needed in zip(names, needed, strict=True) if is_needed}
             found = gradients(_unpacked(saved[: ctx.count], *ctx.rest), saved[ctx.count :], grads, wanted)
-            return [found.get(key) if key in wanted else None for key in names], _nones(ints), _nones(floats), None
+            return [found.get(key) if key in wanted else None for key in names]
+
+        def backward(ctx: Any, grads: Sequence[Any]) -> Any:
+            ints, floats, _ = ctx.rest
+            return of_tensors(ctx, grads, ctx.needs_input_grad[0]), _nones(ints), _nones(floats), None
+
+        class Eager(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx: Any, rest: Any, *tensors: Any) -> Any:
+                results = tuple(run(_unpacked(tensors, *rest)))
+                keep(ctx, (tensors, *rest), results)
+                return results
+
+            @staticmethod
+            def backward(ctx: Any, *grads: Any) -> Any:
+                return None, *of_tensors(ctx, grads, ctx.needs_input_grad[1:])
 
         definition = torch.library.custom_op(
             f"kgraph::{name}", _flat(run), mutates_args=(), schema=f"({_SCHEMA}) -> Tensor[]"
         )
         definition.register_fake(_flat(describe))
         definition.register_autograd(backward, setup_context=keep)
-        self._call = getattr(torch.ops.kgraph, name).default
+        self._call, self._eager, self._run = getattr(torch.ops.kgraph, name).default, Eager, run
 
-    def __call__(self, arguments: Arguments) -> list[Any]:
-        return self._call(*_packed(arguments))
+    def __call__(self, arguments: Arguments) -> Sequence[Any]:
+        tensors, *rest = packed = _packed(arguments)
+        if _needs_dispatcher(tensors):
+            return self._call(*packed)
+        return self._eager.apply(rest, *tensors) if is_tracked(*tensors) else self._run(_unpacked(*packed))
 
 
 class InPlaceOperator:
@@ -80,6 +99,13 @@ class InPlaceOperator:
     def __call__(self, arguments: Arguments) -> None:
         changed = [arguments[name] for name in self._written if arguments[name] is not None]
         self._call(changed, *_packed({name: x for name, x in arguments.items() if name not in self._written}))
+
+
+def _needs_dispatcher(tensors: Sequence[Any]) -> bool:
+    """Whether anything but autograd may be watching. The dispatcher costs the host more than the kernels' launches."""
+    if is_traced() or torch.overrides.has_torch_function(tensors):
+        return True
+    return any(type(x) not in (torch.Tensor, torch.nn.Parameter) or x.is_meta for x in tensors)
 
 
 def _flat(function: Run) -> Callable[..., list[Any]]:
@@ -125,13 +151,13 @@ _parsed = lru_cache(256)(ast.literal_eval)
 
 def _unpacked(tensors: Sequence[Any], ints: Sequence[int], floats: Sequence[float], layout: str) -> Arguments:
     sources = {b"tensor": iter(tensors), b"int": iter(ints), b"float": iter(floats)}
+    return {name: _value(place, sources) for name, place in _parsed(layout).items()}
 
-    def value(place: Any) -> Any:
-        if isinstance(place, tuple):
-            return tuple(map(value, place))
-        return next(sources[place]) if isinstance(place, bytes) else place
 
-    return {name: value(place) for name, place in _parsed(layout).items()}
+def _value(place: Any, sources: Mapping[bytes, Iterator[Any]]) -> Any:
+    if isinstance(place, tuple):
+        return tuple(_value(item, sources) for item in place)
+    return next(sources[place]) if isinstance(place, bytes) else place
 
 
 def refuse_gradient(operation: str, obstacles: Mapping[str, Any]) -> None:
