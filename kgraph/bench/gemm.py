@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 from kgraph.api.matmul import matmul
-from kgraph.bench.timing import OURS, Calls, Contest, Measurement, check_close, host_seconds, random, torch_on_gpu
+from kgraph.bench.timing import OURS, Calls, Contest, random, torch_on_gpu
 
 
 def plain(m: int, n: int, k: int, dtype: str = "bf16", layout: str = "rc", target: str | None = None) -> Contest:
@@ -35,12 +34,4 @@ def fused(m: int, n: int, k: int) -> Contest:
     }
     return Contest(
         f"{m} x {n} x {k}", inputs, lambda: calls, lambda: eager(*(x.float() for x in inputs)), 2 * m * n * k
-    )
-
-
-def host() -> Iterator[Measurement]:
-    a, b = random((128, 128), (128, 128))
-    check_close("host", matmul(a, b), a.float() @ b.float())
-    yield Measurement(
-        "a repeated call", host_seconds({OURS: partial(matmul, a, b), "torch.mm": partial(torch_on_gpu().mm, a, b)})
     )

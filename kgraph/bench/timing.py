@@ -61,9 +61,7 @@ class Contest:
         return Measurement(self.workload, seconds, f"{self.work / seconds[OURS] / 1e12:.3g} {self.unit}")
 
     def _check(self, calls: Calls) -> None:
-        results, expected = (x if isinstance(x, tuple) else (x,) for x in (calls[OURS](), self.expected()))
-        for result, reference in zip(results, expected, strict=True):
-            check_close(self.workload, result, reference.float(), self.tolerance)
+        check_close(self.workload, calls[OURS](), self.expected(), self.tolerance)
 
 
 def side_by_side(calls: Calls, turns: int = 60) -> dict[str, float]:
@@ -103,7 +101,9 @@ def host_seconds(calls: Calls, turns: int = 30, burst: int = 200) -> dict[str, f
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def check_close(workload: str, result: Any, reference: Any, tolerance: float = 5e-3) -> None:
-    error = ((result.float() - reference).norm() / reference.norm()).item()
-    if not error < tolerance:
-        raise ToolError(f"{workload}: the result is wrong, with a relative error of {error:.3g}")
+def check_close(workload: str, results: Any, expected: Any, tolerance: float) -> None:
+    """For a tensor, or a tuple of them."""
+    for result, reference in zip(*(x if isinstance(x, tuple) else (x,) for x in (results, expected)), strict=True):
+        error = ((result.float() - reference.float()).norm() / reference.float().norm()).item()
+        if not error < tolerance:
+            raise ToolError(f"{workload}: the result is wrong, with a relative error of {error:.3g}")

@@ -26,7 +26,7 @@ def bench(
     from kgraph.bench.choosing import choosing
     from kgraph.bench.counters import counters
     from kgraph.bench.features import features
-    from kgraph.bench.gemm import host
+    from kgraph.bench.host import host
     from kgraph.bench.pictures import pictures
     from kgraph.bench.scaling import scaling
     from kgraph.bench.suites import SUITES, measure
