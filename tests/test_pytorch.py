@@ -1,7 +1,7 @@
 """kgraph's kernels as PyTorch's operators: in a model, eagerly and compiled, against PyTorch's own in float32."""
 
 import gc
-import tracemalloc
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -84,15 +84,13 @@ def test_a_growing_cache_takes_no_more_memory_on_the_gpu(gpu):
         for length in lengths:
             kg.attention(q, k[:, :, :length], k[:, :, :length])
         gc.collect()
-        return tracemalloc.get_traced_memory()[0], torch.cuda.memory_allocated()
+        # Not tracemalloc, to which memory seems to grow as objects from before its start are replaced.
+        return sys.getallocatedblocks(), torch.cuda.memory_allocated()
 
     memory_after(range(992, 2400, 32))  # a plan for each number of splits
-    tracemalloc.start()
-    try:
-        early, late = memory_after(range(1000, 1400)), memory_after(range(1400, 2400))
-    finally:
-        tracemalloc.stop()
-    assert late[0] - early[0] < 300_000 and late[1] <= early[1]  # one kept call takes thousands of bytes
+    early, late = memory_after(range(1000, 1400)), memory_after(range(1400, 2400))
+    assert late[1] <= early[1]
+    assert late[0] - early[0] < 2000  # one kept call takes hundreds of blocks
 
 
 def test_calls_from_several_threads_and_streams_on_the_gpu(gpu):
