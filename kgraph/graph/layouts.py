@@ -22,6 +22,11 @@ class TileLayout:
     def __init__(self, indexer: Indexer, tile: int) -> None:
         coordinates = indexer.graph.coordinates
         links = coordinates.incoming(tile, edges.Layout)
+        if not links and coordinates.find(edges.Layout):
+            raise GraphError(
+                f"{coordinates.describe(tile)} has no layout, though others have, and passes.assign_layouts lays out "
+                "all tiles or none. Give it an edges.Layout too, or leave them all out and choose with set_tile"
+            )
         if not links:
             raise GraphError(f"{coordinates.describe(tile)} has no layout; passes.assign_layouts gives it one")
         self._indexer, self._tile = indexer, tile

@@ -30,6 +30,7 @@ class Carrier:
     def __init__(self, trace: Trace, what: str) -> None:
         self._trace, self._what = trace, what
         self._variables: dict[tuple[int, Any], tuple[Place, Any]] = {}
+        self._passed_on: set[int] = set()  # `a = b` uses b's value without reading it
 
     def begin(self) -> None:
         """The body gets its own view of each variable, since what it remembers of one is no good after it."""
@@ -48,6 +49,7 @@ class Carrier:
         for name in self._snapshot.disturbed():
             raise self._refusal(name, "Keep what changes in a tensor, or in a variable made by lang.zeros")
         changes = [change for change in self._snapshot.changes() if change.new is not MISSING and change.place.is_live]
+        self._passed_on = {id(new) for change in changes for old, new in _leaves(*change[1:]) if new is not old}
         return [change for change in changes if self._pairs(change)]
 
     def unsteady(self) -> str | None:
@@ -84,7 +86,7 @@ class Carrier:
         """Whether a name was only used again, for something else."""
         if not (isinstance(old, Value) and isinstance(new, Value)):
             return isinstance(old, Value | Span)
-        if self._is_variable(old) or old._last_read > self._began:
+        if self._is_variable(old) or old._last_read > self._began or id(old) in self._passed_on:
             return False
         fits = all(1 in pair or len({*pair}) == 1 for pair in zip(old.shape[::-1], new.shape[::-1], strict=False))
         return not (fits and old._block in self._block.outwards() and place.outlives_loop)

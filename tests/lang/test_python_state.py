@@ -67,6 +67,14 @@ def tile_of_indices_updated_by_a_helper(x, w, y):
             advance(lanes)
 
 
+@gives([1, 2, 10, 20, 30, 40])
+def delay_line(x, w, y):
+    older, newer = x[0], x[1]
+    for j in lang.loop(x.shape[0]):
+        y[j] = older
+        older, newer = newer, x[j] * 10
+
+
 @gives(X.cumsum())
 def number_that_becomes_a_value(x, w, y):
     total = 0

@@ -8,8 +8,8 @@ import pytest
 from programs import assert_close, wide
 
 import kgraph as kg
-from kgraph import lang, passes, transforms
-from kgraph.graph import dims, ops
+from kgraph import gallery, lang, passes, transforms
+from kgraph.graph import dims, edges, ops
 from kgraph.graph.indexing import Indexer
 from kgraph.graph.layouts import TileLayout
 
@@ -205,6 +205,13 @@ def test_a_choice_that_comes_too_late_is_refused(gemm):
     graph.coordinates[tile] = replace(graph.coordinates[tile], sub_tile_sizes=(4, 4))
     with pytest.raises(kg.KGraphError, match="contradicts"):
         pipeline.after("assign_layouts").run(graph)
+
+
+def test_a_layout_for_only_some_tiles_is_refused():
+    graph = kg.plan(gallery.softmax(128), "sm_90").stages[0].history["assign_layouts"].copy()
+    graph.coordinates.remove(graph.coordinates.find(edges.Layout)[0])
+    with pytest.raises(kg.KGraphError, match="no layout, though others have"):
+        kg.plan(graph, "sm_90")
 
 
 def test_tma_does_not_take_a_load_that_transposes(gemm, device, random):
