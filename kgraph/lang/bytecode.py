@@ -49,13 +49,6 @@ class Program:
         """The variables that may yet be read before they are next assigned."""
         return self._live[self._at(place)].union(self._code.co_freevars)
 
-    def live_past_loop(self, place: int) -> frozenset[str]:
-        """The same, once a `for` at this place has ended."""
-        end = self._target(self._at(place))
-        if end is None:
-            return self.live_after(place)
-        return self.live_after(self._steps[end].offset).union(name for _, name in _uses(self._steps[end]))
-
     @cached_property
     def _live(self) -> list[frozenset[str]]:
         count = len(self._steps)

@@ -13,6 +13,7 @@ import sympy
 
 from kgraph.dtypes import DType, promoted
 from kgraph.errors import BuildError
+from kgraph.lang.aliases import pass_on
 from kgraph.lang.axes import Shape, broadcast
 from kgraph.lang.sizes import SymbolicSize
 from kgraph.lang.spans import Span
@@ -30,7 +31,6 @@ class Carrier:
     def __init__(self, trace: Trace, what: str) -> None:
         self._trace, self._what = trace, what
         self._variables: dict[tuple[int, Any], tuple[Place, Any]] = {}
-        self._passed_on: set[int] = set()  # `a = b` uses b's value without reading it
 
     def begin(self) -> None:
         """The body gets its own view of each variable, since what it remembers of one is no good after it."""
@@ -49,7 +49,6 @@ class Carrier:
         for name in self._snapshot.disturbed():
             raise self._refusal(name, "Keep what changes in a tensor, or in a variable made by lang.zeros")
         changes = [change for change in self._snapshot.changes() if change.new is not MISSING and change.place.is_live]
-        self._passed_on = {id(new) for change in changes for old, new in _leaves(*change[1:]) if new is not old}
         return [change for change in changes if self._pairs(change)]
 
     def unsteady(self) -> str | None:
@@ -67,7 +66,7 @@ class Carrier:
         """The old and the new value of each part that needs a variable."""
         pairs, name = [], change.place.name
         for old, new in _leaves(change.old, change.new):
-            if _same(old, new) or (self._is_fresh(new) and self._is_temporary(change.place, old, new)):
+            if _same(old, new) or (self._is_fresh(new) and self._is_temporary(old, new)):
                 continue
             if not (isinstance(old, (Value, *_NUMBERS)) and isinstance(new, (Value, *_NUMBERS))):
                 found = f"It goes from {type(old).__name__} to {type(new).__name__}"
@@ -82,14 +81,14 @@ class Carrier:
         value = new.start if isinstance(new, Span) else new
         return isinstance(value, Value) and self._block in value._block.outwards()
 
-    def _is_temporary(self, place: Place, old: Any, new: Any) -> bool:
+    def _is_temporary(self, old: Any, new: Any) -> bool:
         """Whether a name was only used again, for something else."""
         if not (isinstance(old, Value) and isinstance(new, Value)):
             return isinstance(old, Value | Span)
-        if self._is_variable(old) or old._last_read > self._began or id(old) in self._passed_on:
+        if self._is_variable(old) or old._last_read > self._began:
             return False
         fits = all(1 in pair or len({*pair}) == 1 for pair in zip(old.shape[::-1], new.shape[::-1], strict=False))
-        return not (fits and old._block in self._block.outwards() and place.outlives_loop)
+        return not (fits and old._block in self._block.outwards())
 
     def lacks_variables(self, changes: list[Change]) -> bool:
         return any(self._needs_variable(change, *pair) for change in changes for pair in self._pairs(change))
@@ -112,6 +111,8 @@ class Carrier:
             variable = Value._allocate(shape, dtype, change.place.key if change.place.is_local else "")
             variable[...] = _view(old) if self._is_variable(old) else old
         variable._carrier = self
+        if _is_tile(old):
+            variable._identity.may_be(old._identity.candidates)
         return variable
 
     def _kind(self, change: Change, *ends: Any) -> tuple[Shape, DType]:
@@ -123,22 +124,39 @@ class Carrier:
         typed = [value.dtype if value._wraps or value.dtype.kind != "int" else DType.U8 for value in (old, new)]
         return shape, old.dtype if old.dtype is new.dtype else promoted(*typed)
 
-    def assign(self, changes: list[Change]) -> None:
-        """All at once, as in `a, b = b, a`."""
+    def assign(self, changes: list[Change]) -> bool:
+        """All at once, as in `a, b = b, a`. Gives whether a variable has gained an alias."""
         updates = []
         for place, old, new in changes:
             pairs = _leaves(old if self._trace.block.is_loop else self._variables[id(place.owner), place.key][1], new)
             updates += [(held, value) for held, value in pairs if self._is_variable(held)]
+        tiles = [(held._identity, value._identity) for held, value in updates if _is_tile(value)]
         written = {held.storage for held, _ in updates}
         updates = [(held, x.astype(x.dtype) if getattr(x, "storage", None) in written else x) for held, x in updates]
         for held, value in updates:
-            _view(held)[...] = value
+            Value(held._expr, held.shape, held.dtype, held.storage)[...] = value  # its aliases keep what they hold
+        return pass_on(tiles, self._block.parent or self._block)
+
+
+def check_aliases(tile: Value) -> None:
+    """Refuse to update a tile in place if Python might also change what another name holds, and that is still used."""
+    for place, held in Snapshot(tile._trace.stack()).held:
+        parts = (part for part, _ in _leaves(held, held) if _is_tile(part))
+        if any(part._identity in tile._identity.aliases for part in parts) and place.is_live:
+            raise BuildError(
+                f"`{place.name}` may or may not be the tile that is updated in place here, depending on how a loop or "
+                "a branch runs. Make a new tile instead, as in `x = x + y`"
+            )
+
+
+def _is_tile(value: Any) -> bool:
+    return isinstance(value, Value) and bool(value.shape)
 
 
 def _view(variable: Value) -> Value:
     """The same registers, as a value of the block that is being recorded."""
     view = Value(variable._expr, variable.shape, variable.dtype, variable.storage)
-    view._carrier = variable._carrier
+    view._carrier, view._identity = variable._carrier, variable._identity
     return view
 
 

@@ -26,7 +26,7 @@ from kgraph.transforms.accesses import add_grid
 from kgraph.transforms.editing import update_op
 from kgraph.transforms.loops import loop_over
 
-_MOST_RECORDINGS = 32  # each but the last two finds a new variable to carry, or a wider type for one
+_MOST_RECORDINGS = 32  # each but the last two finds a new variable to carry, or a wider type or an alias for one
 
 
 def _tiles(size: Any, tile: int | None, what: str) -> Size:
@@ -103,7 +103,7 @@ def loop(
         changes = carrier.changes()
         is_complete = not carrier.lacks_variables(changes) and not block.updated
         if is_complete:
-            carrier.assign(changes)
+            has_new_aliases = carrier.assign(changes)  # which the next trip's updates must be checked against
             recording = trace.since(mark)
             if last is not None and ((name := carrier.unsteady()) or recording != last):
                 raise BuildError(
@@ -111,7 +111,7 @@ def loop(
                     "Python state such as an iterator, enumerate or zip. Work it out from the loop's own index, or "
                     "unroll the loop with Python's range"
                 )
-            if block.is_rehearsal:
+            if block.is_rehearsal and not has_new_aliases:
                 name_after_variables(trace.stack()[0])
                 trace.close(block)
                 carrier.end()

@@ -64,12 +64,6 @@ class Place(NamedTuple):
         frame = self.owner
         return not isinstance(frame, FrameType) or self.key in program_of(frame.f_code).live_after(frame.f_lasti)
 
-    @property
-    def outlives_loop(self) -> bool:
-        """The same, once the loop that its frame is at has ended."""
-        frame = self.owner
-        return not isinstance(frame, FrameType) or self.key in program_of(frame.f_code).live_past_loop(frame.f_lasti)
-
 
 class Change(NamedTuple):
     place: Place
@@ -81,7 +75,7 @@ class Snapshot:
     """It follows containers, iterators, and the program's own objects, classes, functions and modules."""
 
     def __init__(self, frames: Sequence[FrameType]) -> None:
-        self._held: list[tuple[Place, Any]] = []
+        self.held: list[tuple[Place, Any]] = []
         self._summaries: list[tuple[str, Callable[[], Any], Any]] = []
         self._packages = {module_of(frame).partition(".")[0] for frame in frames}
         self._names = frozenset[str]().union(*(program_of(frame.f_code).names for frame in frames))
@@ -96,7 +90,7 @@ class Snapshot:
 
     def changes(self) -> list[Change]:
         """The places that hold another object now."""
-        found = (Change(place, old, place.get()) for place, old in self._held)
+        found = (Change(place, old, place.get()) for place, old in self.held)
         return [change for change in found if change.new is not change.old]
 
     def disturbed(self) -> list[str]:
@@ -104,7 +98,7 @@ class Snapshot:
         return [name for name, summarise, old in self._summaries if summarise() != old]
 
     def _hold(self, place: Place, value: Any) -> None:
-        self._held.append((place, value))
+        self.held.append((place, value))
         self._reach(place.name, value)
 
     def _hold_globals(self, namespace: dict[str, Any], names: frozenset[str], prefix: str = "") -> None:

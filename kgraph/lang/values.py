@@ -6,6 +6,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
@@ -15,6 +16,7 @@ from kgraph.errors import BuildError
 from kgraph.graph import dims, ops
 from kgraph.graph.expr import Expr, apply, as_expr, cast, digits_of, is_wrap, position, typed_ref
 from kgraph.graph.indexing import at_position, positions
+from kgraph.lang.aliases import Identity
 from kgraph.lang.axes import Place, Shape, broadcast, checked_axis, flat, indices_of, ravel, reshaped, sliced, unravel
 from kgraph.lang.trace import Region, Trace, current
 
@@ -39,6 +41,7 @@ def _in_place(function: Callable[[Any, Any], Any]) -> Callable[[Value, Any], Val
         if widens:
             raise BuildError(f"an update gives {result.dtype}, which {self.dtype} cannot hold; write `x = x / y`, say")
         if self.storage is None and self._block is current().block and result.dtype is self.dtype:
+            self._check_aliases()
             vars(self).update(vars(result))
         else:
             self[...] = result
@@ -83,6 +86,16 @@ class Value:
         trace.check_visible(self._trace, self._block)
         self._last_read = trace.reads = trace.reads + 1
         return self._expr
+
+    @cached_property
+    def _identity(self) -> Identity:
+        return Identity(self._block)
+
+    def _check_aliases(self) -> None:
+        from kgraph.lang.carrying import check_aliases
+
+        if self._identity.aliases:
+            check_aliases(self)
 
     def _stored(self) -> int:
         """The dimension that holds this value."""
@@ -175,6 +188,7 @@ class Value:
         if broadcast(self.shape, value.shape) != self.shape:
             raise BuildError(f"cannot put a value of shape {value.shape} into one of shape {self.shape}")
         value = value._spread_to(self.shape)
+        self._check_aliases()
         if self.storage is None:
             trace.check_visible(self._trace, self._block)
             inside = list(itertools.takewhile(lambda block: block is not self._block, trace.block.outwards()))

@@ -75,6 +75,15 @@ def delay_line(x, w, y):
         older, newer = newer, x[j] * 10
 
 
+@gives([1, 2, 3, 4, 6, 8])
+def swapped_tiles_updated_in_place(x, w, y):
+    front, back = lang.zeros(1, 2), lang.zeros(1, 2)
+    for j in lang.loop(x.shape[0], tile=2):
+        front += x[j]
+        y[j] = front
+        front, back = back, front
+
+
 @gives(X.cumsum())
 def number_that_becomes_a_value(x, w, y):
     total = 0
@@ -358,6 +367,25 @@ def range_of_a_size(x, w, y):
 def dividing_integers_in_place(x, w, y):
     tile = x[lang.Span(0, 2)].astype("i32")
     tile /= 2
+
+
+@refused("`best` may or may not be the tile")
+def second_name_from_a_branch(x, w, y):
+    total, best = lang.zeros(1, 2), lang.zeros(1, 2)
+    for j in lang.loop(x.shape[0], tile=2):
+        total += x[j]
+        with lang.when(j.start == 2):
+            best = total
+    y[lang.Span(0, 2)] = best
+
+
+@refused("`oldest` may or may not be the tile")
+def second_name_after_three_trips(x, w, y):
+    newest, newer, older, oldest = (lang.zeros(1, 2) for _ in range(4))
+    for _ in lang.loop(x.shape[0]):
+        oldest, older, newer = older, newer, newest
+    newest += 1
+    y[lang.Span(0, 2)] = oldest
 
 
 @refused("missing 1 required")
