@@ -22,6 +22,6 @@ inline cudaError_t encode(CUtensorMap* map, const void* tensor, const MapFields&
   for (int axis = 0; axis < 4; ++axis) strides[axis] = f.byte_strides[axis];
   const CUresult result = ((decltype(&cuTensorMapEncodeTiled))function)(
       map, f.type, f.rank, (void*)tensor, sizes, strides, f.box, f.steps, CU_TENSOR_MAP_INTERLEAVE_NONE, f.swizzle,
-      CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }

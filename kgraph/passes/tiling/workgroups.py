@@ -229,7 +229,7 @@ def remap_workgroups(
 
 @declares(needs=["threads"], precedes=["remapped tiles"])
 @tile_level_pass
-def start_long_tiles_first(graph: KernelGraph, rows: int = 4) -> Any:
+def start_long_tiles_first(graph: KernelGraph, rows: int = 8) -> Any:
     """Count down along any grid axis on which a loop grows longer, so that the launch ends with its shortest tiles.
 
     (h, i) -Flatten-> id   becomes, in causal attention,   (h // rows, last - i, h % rows) -Flatten-> id
