@@ -49,7 +49,23 @@ class Carrier:
         for name in self._snapshot.disturbed():
             raise self._refusal(name, "Keep what changes in a tensor, or in a variable made by lang.zeros")
         changes = [change for change in self._snapshot.changes() if change.new is not MISSING and change.place.is_live]
-        return [change for change in changes if self._pairs(change)]
+        carried = [change for change in changes if self._pairs(change)]
+        for change in changes:
+            if not self._lists_are_its_own(change, changes):
+                advice = "It replaces a list that has another name, or whose items it also sets; use a tuple"
+                raise self._refusal(change.place.name, advice)
+        return carried
+
+    def _lists_are_its_own(self, change: Change, changes: list[Change]) -> bool:
+        """A list that replaces another is carried item by item, as a copy. Nothing must be able to tell."""
+        before, after = _lists_in(change.old), _lists_in(change.new)
+        if before == after:
+            return True
+        for place, old in self._snapshot.held:
+            is_another_name = place is not change.place and place.is_live and id(place.owner) not in before | after
+            if is_another_name and (_lists_in(old) & before or _lists_in(place.get()) & after):
+                return False
+        return not any(id(other.place.owner) in before for other in changes)
 
     def unsteady(self) -> str | None:
         """A variable that this recording has left with another number than the last did."""
@@ -147,6 +163,14 @@ def check_aliases(tile: Value) -> None:
                 f"`{place.name}` may or may not be the tile that is updated in place here, depending on how a loop or "
                 "a branch runs. Make a new tile instead, as in `x = x + y`"
             )
+
+
+def _lists_in(value: Any, depth: int = 0) -> set[int]:
+    """The ids of those that it is or holds."""
+    if depth > _DEEPEST or not isinstance(value, tuple | list):
+        return set()
+    own = {id(value)} if isinstance(value, list) else set()
+    return own.union(*(_lists_in(item, depth + 1) for item in value))
 
 
 def _is_tile(value: Any) -> bool:

@@ -84,6 +84,14 @@ def swapped_tiles_updated_in_place(x, w, y):
         front, back = back, front
 
 
+@gives(X.cumsum() * 10)
+def nested_lists_made_anew(x, w, y):
+    sums = [[0.0, 0.0], [0.0, 0.0]]
+    for j in lang.loop(x.shape[0]):
+        sums = [[total + x[j] * (2 * m + n + 1) for n, total in enumerate(row)] for m, row in enumerate(sums)]
+        y[j] = sum(map(sum, sums))
+
+
 @gives(X.cumsum())
 def number_that_becomes_a_value(x, w, y):
     total = 0
@@ -386,6 +394,15 @@ def second_name_after_three_trips(x, w, y):
         oldest, older, newer = older, newer, newest
     newest += 1
     y[lang.Span(0, 2)] = oldest
+
+
+@refused("replaces a list that has another name")
+def second_name_for_a_list(x, w, y):
+    mine, other = [x[0]], [x[1]]
+    with lang.when(w > 1):
+        mine = other
+    mine[0] = x[2]
+    y[0] = other[0]
 
 
 @refused("missing 1 required")
