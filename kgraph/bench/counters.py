@@ -59,7 +59,7 @@ def _kernels() -> dict[str, KernelGraph]:
         "transpose, padded": (transpose, default.insert(passes.pad_shared)),
         "transpose, swizzled": (transpose, default),
         "bf16 GEMM": (narrow, default),
-        "bf16 GEMM, through registers": (narrow, by_threads),
+        "bf16 GEMM, without TMA": (narrow, by_threads),
         "f32 GEMM, plain": (gemm, by_threads.without("swizzle_shared")),
         "f32 GEMM, swizzled": (gemm, by_threads),
     }

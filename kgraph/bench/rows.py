@@ -15,7 +15,7 @@ from kgraph.graph.kernel import KernelGraph
 def _contest(kernel: KernelGraph, eager: Callable[..., Any], inputs: list[Any], tolerance: float = 1e-2) -> Contest:
     torch = torch_on_gpu()
     torch.compiler.reset()
-    functions = {OURS: plan(kernel), "eager": eager, "inductor": torch.compile(eager, dynamic=False)}
+    functions = {OURS: plan(kernel), "eager": eager, "inductor": torch.compile(eager, dynamic=False, fullgraph=True)}
     calls, results = {name: partial(each, *inputs) for name, each in functions.items()}, eager(*inputs)
     moved = sum(x.nbytes for x in (*inputs, *(results if isinstance(results, tuple) else [results])))
     workload = f"{kernel.kernel.name} {' x '.join(map(str, inputs[0].shape))}"
@@ -23,9 +23,11 @@ def _contest(kernel: KernelGraph, eager: Callable[..., Any], inputs: list[Any], 
 
 
 def rms_norm(rows: int, width: int) -> Contest:
+    torch = torch_on_gpu()
+
     def eager(x: Any, residual: Any, weight: Any) -> Any:
         summed = x + residual
-        return torch_on_gpu().nn.functional.rms_norm(summed, weight.shape, weight, 1e-5), summed
+        return torch.nn.functional.rms_norm(summed, weight.shape, weight, 1e-5), summed
 
     return _contest(gallery.rms_norm(width), eager, random((rows, width), (rows, width), (width,)))
 

@@ -156,7 +156,7 @@ class Printer:
         widen = node.kind == "int" and any(map(_is_wide, args))
         operands = ", ".join(self._wide(arg, 0) if widen else self._show(arg) for arg in args)
         name = op if node.kind == "float" else f"int_{op}"
-        if op in ("min", "max") and node.kind == "int" and not widen and all(arg.op != "const" for arg in args):
+        if op in ("min", "max") and node.kind == "int" and not widen and _may_lose_a_sign(args):
             name += "_of_variables"
         return f"{self.calls[name]}({operands})", _UNARY
 
@@ -247,6 +247,12 @@ class Printer:
         return " * ".join(
             ("({})" if x.op == "sum" else "{}").format(self._modular(x, unsigned)) for x in self._operands(node)
         )
+
+
+def _may_lose_a_sign(operands: Sequence[Expr]) -> bool:
+    """In an extreme, by some compilers. The way round that hides its range from them, so it is not always taken."""
+    is_never_negated = all(x.op == "symbol" or (x.op in ("floordiv", "mod") and x.lo >= 0) for x in operands)
+    return not is_never_negated and all(x.op != "const" for x in operands)
 
 
 def _is_wide(node: Expr) -> bool:
