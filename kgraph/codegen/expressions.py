@@ -251,7 +251,7 @@ class Printer:
 
 def _may_lose_a_sign(operands: Sequence[Expr]) -> bool:
     """In an extreme, by some compilers. The way round that hides its range from them, so it is not always taken."""
-    is_never_negated = all(x.op == "symbol" or (x.op in ("floordiv", "mod") and x.lo >= 0) for x in operands)
+    is_never_negated = all(x.op in ("symbol", "floordiv", "mod") and x.lo >= 0 for x in operands)
     return not is_never_negated and all(x.op != "const" for x in operands)
 
 

@@ -191,9 +191,9 @@ class Plan:
     ) -> Any:
         if is_compiling() or len(names) != len(values):
             return None
-        return repeated(self._repeat_of, names, values, tracked, is_cast, self._edits)
+        return repeated(self._repeat_of, names, values, tracked, is_cast, (self._edits,))
 
-    def _repeat_of(self, specs: dict[str, ArraySpec], settings: dict[str, Any]) -> Repeat | None:
+    def _repeat_of(self, edits: object, specs: dict[str, ArraySpec], settings: dict[str, Any]) -> Repeat | None:
         """For a call that gives just the inputs, of a plan that updates none of them."""
         (read, scalars), given, values, sizes = self._repeatable, {**self._defaults, **settings}, {}, {}
         if specs.keys() != read or given.keys() != scalars.keys():
@@ -202,7 +202,7 @@ class Plan:
             values[name] = checked_scalar(parameter, given[name])
         for name in self._sizing_scalars:
             sizes[name] = values[name]
-        return Repeat(_on_gpu(self, self._edits, common_device(specs), specs, sizes), specs, {}, values)
+        return Repeat(_on_gpu(self, edits, common_device(specs), specs, sizes), specs, {}, values)
 
     @cached_property
     def _repeatable(self) -> tuple[set[str] | None, dict[str, Parameter]]:

@@ -22,7 +22,7 @@ class Slots:
         self._inputs = len(self.example)
         self._constants: set[Slot] = set()
         self._known: dict[tuple[Any, ...], Slot] = {}
-        self.operations: list[tuple[str, Slot, Slot, Slot]] = []
+        self._operations: list[tuple[str, Slot, Slot, Slot]] = []
         self.guards: dict[Slot, None] = {}
 
     @property
@@ -51,8 +51,15 @@ class Slots:
         if name == "eq" and a == b:
             return self.constant(True)
         if (name, a, b) not in self._known:
-            self.operations.append((name, self._added((name, a, b), value), a, b))
+            self._operations.append((name, self._added((name, a, b), value), a, b))
         return self._known[name, a, b]
+
+    def operations_for(self, wanted: Iterable[Slot]) -> tuple[tuple[str, Slot, Slot, Slot], ...]:
+        """Those that these slots and the guards need. Every call at a new size does them all."""
+        needed = {*wanted, *self.guards}
+        for _, result, *operands in reversed(self._operations):
+            needed.update(operands if result in needed else ())
+        return tuple(operation for operation in self._operations if operation[1] in needed)
 
     def require(self, slot: Slot) -> bool:
         """Make it a guard, and say whether the example meets it."""

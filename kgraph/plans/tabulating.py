@@ -110,6 +110,7 @@ class _Tabulator:
             if p.is_tensor and name not in self._given
         ]
         workspace_bytes = slots.of(binding.workspace_bytes, self._values)
+        wanted = [workspace_bytes, *self._values.values(), *(slot for x in (*allocated, *steps) for slot in x.slots)]
         return Table(
             parameters=tuple(self._parameters),
             given=tuple(self._given),
@@ -118,7 +119,7 @@ class _Tabulator:
             may_alias=tuple(binding.interface.may_alias),
             defaults=tuple(call.defaults.items()),
             constants=slots.constants,
-            operations=tuple(slots.operations),
+            operations=slots.operations_for(wanted),
             guards=tuple(slots.guards),
             symbols=tuple(sorted(self._values.items())),
             workspace_bytes=workspace_bytes,
@@ -148,7 +149,11 @@ class _Tabulator:
         self._require([values.setdefault(name, wanted).equals(wanted) for name, wanted in formulas.items()], inputs)
         names = {name: self._slots.of(value, inputs) for name, value in values.items()}
         others = {*self._parameters, *stride_symbols(interface.signature)}
-        self._require((size_guard(symbol(name)).condition for name in names if name not in others), names)
+        lengths = {slot for array in self._arrays.values() for slot in array.shape}
+        checked = (
+            symbol(name, lo=0) if names[name] in lengths else symbol(name) for name in names if name not in others
+        )
+        self._require((size_guard(size).condition for size in checked), names)
         self._require((guard.condition for guard in binding.guards), names)
         return names
 

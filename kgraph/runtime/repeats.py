@@ -91,7 +91,7 @@ def _orderer(
     return picker(list(map(names.index, (*caller.table.parameters, *workspace))))
 
 
-Prepare = Callable[[dict[str, ArraySpec], dict[str, Any]], Callable[[list[Any], list[Any]], Sequence[Any]] | None]
+Prepare = Callable[..., Callable[[list[Any], list[Any]], Sequence[Any]] | None]
 """Takes the tensors' specs, and the settings that are not None. Gives None for a call that must go the long way."""
 
 
@@ -101,12 +101,12 @@ def repeated(
     values: Iterable[Any],
     tracked: Prepare | None = None,
     is_cast: bool = False,
-    version: Hashable = None,
+    leading: tuple[Hashable, ...] = (),
 ) -> Any:
     """The call's results, or None if it must go the long way.
 
     `tracked` prepares a call whose gradient is wanted. One that `is_cast` has been through autocast.
-    The `version` changes with whatever else the preparation depends on.
+    Whatever else the preparation depends on is in `leading`, and is passed to it first.
     """
     torch = sys.modules.get("torch")
     if torch is None or is_traced() or torch.autograd.forward_ad._current_level >= 0:
@@ -137,7 +137,7 @@ def repeated(
             addresses.append(address)
     except RuntimeError:  # a tensor has no strides, or no memory
         return None
-    repeat = _remembering(prepare)(version, names, *key) if tensors else None
+    repeat = _remembering(prepare)(leading, names, *key) if tensors else None
     return repeat and repeat(tensors, addresses)
 
 
@@ -147,7 +147,7 @@ def _remembering(prepare: Prepare) -> Callable[..., Any]:
     return lru_cache(REMEMBERED_CALLS)(partial(_prepared, prepare))
 
 
-def _prepared(prepare: Prepare, version: Hashable, names: tuple[str, ...], *key: Any) -> Any:
+def _prepared(prepare: Prepare, leading: tuple[Hashable, ...], names: tuple[str, ...], *key: Any) -> Any:
     specs, settings, gpus = {}, {}, runtime()
     for entry in key:
         if len(entry) == 3:
@@ -156,4 +156,4 @@ def _prepared(prepare: Prepare, version: Hashable, names: tuple[str, ...], *key:
             number, shape, strides, dtype, ordinal, misalignment = entry
             spec = place_of(gpus, ordinal), dtype_of(dtype), tuple(shape), strides, misalignment, False
             specs[names[number]] = quick_spec(spec)
-    return prepare(specs, settings)
+    return prepare(*leading, specs, settings)

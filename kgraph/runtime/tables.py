@@ -92,10 +92,19 @@ class KernelLaunch(NamedTuple):
     tensor_maps: tuple[Map, ...]
     arguments: tuple[Source, ...]
 
+    @property
+    def slots(self) -> list[Slot]:
+        of_maps = (slot for x in self.tensor_maps for slot in (x.source.slot, *x.sizes, *x.strides))
+        return [*self.grid, *of_maps, *(x.slot for x in self.arguments)]
+
 
 class Clear(NamedTuple):
     name: str
     source: Source
+
+    @property
+    def slots(self) -> list[Slot]:
+        return [self.source.slot]
 
 
 class Allocated(NamedTuple):
@@ -108,6 +117,10 @@ class Allocated(NamedTuple):
     order: tuple[int, ...]
     storage: Storage  # for which the kernels were chosen
     starts_at_zero: bool
+
+    @property
+    def slots(self) -> list[Slot]:
+        return [*self.shape, *self.strides]
 
 
 class Table(NamedTuple):

@@ -38,8 +38,10 @@ def function_for(plan: Plan, backward: Callable[..., Any] | None) -> Callable[..
         kernel.keeps_results,
         repeated=kernel.repeated,
     )
-    tracked = partial(run.tracked, plan._repeat_of)
     names, usage = kernel.inputs, f"{kernel.name}({', '.join(kernel.inputs)})"
+
+    def tracked(edits: object, *arguments: Any) -> Any:
+        return run.tracked(partial(plan._repeat_of, edits), *arguments)
 
     def call(*args: Any, sizes: Mapping[Any, int] | None = None, **keywords: Any) -> Any:
         if not keywords and sizes is None and (results := plan._repeated(plan._inputs, args, tracked)):
