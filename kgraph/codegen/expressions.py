@@ -250,7 +250,7 @@ class Printer:
 
 
 def _may_lose_a_sign(operands: Sequence[Expr]) -> bool:
-    """In an extreme, by some compilers. The way round that hides its range from them, so it is not always taken."""
+    """Whether a min or max needs the workaround of CUDA's `least`, which costs the compiler the result's range."""
     is_never_negated = all(x.op in ("symbol", "floordiv", "mod") and x.lo >= 0 for x in operands)
     return not is_never_negated and all(x.op != "const" for x in operands)
 
