@@ -95,20 +95,6 @@ def _summed_products(rows: int = 128) -> kg.KernelGraph:
     return summed_products
 
 
-def _in_clusters(size: int, width: int = 32768) -> kg.KernelGraph:
-    """Its tile is so large that only one workgroup fits a multiprocessor."""
-
-    @lang.kernel(x=In((1, width)), trips=In("T"), y=Out((size, width)), clusters=In("G"))
-    def in_clusters(x: Tensor, trips: Tensor, y: Tensor, clusters: Tensor) -> None:
-        cluster, rank, tile = lang.grid(clusters.shape[0]), lang.cluster(size), x[:, :]
-        for _ in lang.loop(trips.shape[0]):
-            for _ in range(8):
-                tile = _multiply_add(tile)
-        y.store((rank, Span(0, width)), tile, mask=cluster == 0)
-
-    return in_clusters
-
-
 def _chasing() -> kg.KernelGraph:
     """Each load's address waits for the load before, though the table holds zeros.
 
@@ -218,9 +204,6 @@ def probes(target: Target) -> list[Probe]:
         Probe("matrix_clock_share", chained(256, 32, 1, threads=4 * group), {"G": units, "T": 50}),
         Probe("fragment_share", on_fragments, alone | {"G": 8}),
     ]
-    if target.max_cluster > 1:
-        in_clusters = planned(_in_clusters, target.max_cluster, threads=4 * group)
-        found.append(Probe("cluster_share", in_clusters, {"G": 4 * units, "T": 20}))
     if target.tma:
         staged = partial(planned, _product, pipeline=pipeline.without("defer_stores"))
         found += [

@@ -146,7 +146,6 @@ _H100_TIMINGS = Timings(
     matrix_share=1.01,
     fragment_share=0.638,
     dram_share=0.928,
-    cluster_share=1.01,
     register_cost=0.624,
     power_cost=0.127,
     port_bytes=1.34e11,
