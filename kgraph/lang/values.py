@@ -92,9 +92,9 @@ class Value:
         return Identity(self._block)
 
     def _check_aliases(self) -> None:
-        from kgraph.lang.carrying import check_aliases
-
         if self._identity.aliases:
+            from kgraph.lang.carrying import check_aliases
+
             check_aliases(self)
 
     def _stored(self) -> int:

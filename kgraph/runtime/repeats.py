@@ -92,7 +92,10 @@ def _orderer(
 
 
 Prepare = Callable[..., Callable[[list[Any], list[Any]], Sequence[Any]] | None]
-"""Takes the tensors' specs, and the settings that are not None. Gives None for a call that must go the long way."""
+"""Takes any leading arguments, the tensors' specs, and the settings that are not None.
+
+Gives None for a call that must go the long way.
+"""
 
 
 def repeated(
