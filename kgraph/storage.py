@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 from kgraph.dtypes import DType
@@ -33,21 +32,21 @@ class Storage:
     @classmethod
     def of(cls, shape: Sequence[int], strides: Sequence[int], dtype: DType, address: int = 0) -> Storage:
         """The most that can be assumed of one array."""
-        unit, single, pitch = None, None, 0  # a power of two divides the other strides if it divides `pitch`
-        for axis, length in enumerate(shape):
-            if not length or (stride := strides[axis]) < 0:
-                return cls()
-            if length == 1:  # its stride is never used, so it can pass for contiguous or aligned
-                single = axis
-            elif stride == 1:
-                unit, pitch = axis, pitch | (unit is not None)
-            else:
-                pitch |= stride
-        if unit is None and (unit := single) is None:
-            return cls(nonempty=bool(shape))
-        item = dtype.bytes
-        alignment, run = math.gcd(WIDEST_ACCESS, address, pitch * item), math.gcd(WIDEST_ACCESS // item, shape[unit])
-        return _known(unit, alignment, run, True)
+        return cls(*storage_fields(shape, strides, dtype.bytes, address))
 
 
-_known = cache(Storage)  # there are few, and every call at a new size asks for several
+def storage_fields(shape: Sequence[int], strides: Sequence[int], item: int, address: int = 0) -> tuple[Any, ...]:
+    """Those of `Storage.of`, for elements of `item` bytes. A call at a new size compares them far sooner as a tuple."""
+    unit, single, pitch = None, None, 0  # a power of two divides the other strides if it divides `pitch`
+    for axis, length in enumerate(shape):
+        if not length or (stride := strides[axis]) < 0:
+            return None, 1, 1, False
+        if length == 1:  # its stride is never used, so it can pass for contiguous or aligned
+            single = axis
+        elif stride == 1:
+            unit, pitch = axis, pitch | (unit is not None)
+        else:
+            pitch |= stride
+    if unit is None and (unit := single) is None:
+        return None, 1, 1, bool(shape)
+    return unit, math.gcd(WIDEST_ACCESS, address, pitch * item), math.gcd(WIDEST_ACCESS // item, shape[unit]), True

@@ -8,7 +8,7 @@ import sys
 
 import numpy as np
 
-from kgraph.runtime import calls, driver
+from kgraph.runtime import driver, steps
 from kgraph.runtime.cuda import CudaDevice
 from kgraph.runtime.device import Place
 
@@ -36,8 +36,8 @@ class IdleGpu(CudaDevice):
     def load(self, code, entry, shared_bytes):
         return code
 
-    def launcher(self, function, grid, threads, shared_bytes, early):
-        def launch(table, stream):
+    def launcher(self, function, threads, shared_bytes, early):
+        def launch(table, grid, stream):
             self.launches.append(function)
             self.run(function, list(grid), threads, ctypes.cast(table, ctypes.POINTER(ctypes.c_void_p)))
 
@@ -90,20 +90,17 @@ class MapAsText:
     def __init__(self, box):
         self.box = box
 
-    def sized(self, sizes, strides):
-        def write(dest, address):
-            text = json.dumps([self.box, sizes, strides, address], separators=(",", ":")).encode() + b"\0"
-            assert len(text) <= 128
-            ctypes.memmove(dest, text, len(text))
-
-        return write
+    def write(self, dest, address, sizes, strides):
+        text = json.dumps([self.box, sizes, strides, address], separators=(",", ":")).encode() + b"\0"
+        assert len(text) <= 128
+        ctypes.memmove(dest, text, len(text))
 
 
 def install(patch, torch, kind):
     """Gives the list in which launches are noted."""
     patch.setitem(driver.RUNTIMES, "cuda", kind)
     patch.setattr(IdleGpu, "launches", [])
-    patch.setattr(calls, "TensorMapEncoder", MapAsText)
+    patch.setattr(steps, "TensorMapEncoder", MapAsText)
     patch.setattr(torch.Tensor, "is_cuda", True)
     patch.setattr(torch.Tensor, "get_device", lambda tensor: 0)
     patch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import numbers
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -78,10 +77,12 @@ def refuse_unknown_sizes(kernel: str, asked: Iterable[Any], known: Collection[st
 
 
 def checked_scalar(parameter: Parameter, value: Any) -> int | float:
-    if parameter.dtype.kind == "float" and isinstance(value, numbers.Real):
-        with contextlib.suppress(OverflowError):
+    if parameter.dtype.kind == "float" and isinstance(value, (float, numbers.Real)):  # the first is far quicker
+        try:
             return float(value)
-    if isinstance(value, numbers.Integral) and -INT32_MAX - 1 <= int(value) <= INT32_MAX:
+        except OverflowError:
+            pass
+    if isinstance(value, (int, numbers.Integral)) and -INT32_MAX - 1 <= int(value) <= INT32_MAX:
         return int(value)
     raise ArgumentError(f"{parameter.name} must be a number that fits {parameter.dtype}, not {value!r}")
 

@@ -17,9 +17,10 @@ from kgraph.dtypes import DType
 from kgraph.errors import KGraphError
 from kgraph.runtime import dlpack
 from kgraph.runtime.arrays import CPU, ArraySpec, describe, library_of, quick_spec
-from kgraph.runtime.calls import Call, picker
+from kgraph.runtime.calls import Call
 from kgraph.runtime.catalogue import Cell, Served, catalogued, lengths_between, rounded_up
 from kgraph.runtime.repeats import REMEMBERED_CALLS, Repeat
+from kgraph.runtime.tables import picker
 from kgraph.settings import plain
 
 Arguments = Mapping[str, Any]
@@ -72,10 +73,10 @@ def fill_gradients(t: Arguments) -> bool:
     return bool(found)
 
 
-def repeat_of(
-    specs: dict[str, ArraySpec], settings: dict[str, Any]
-) -> Callable[[list[Any], list[Any]], list[Any]] | None:
+def repeat_of(specs: dict[str, ArraySpec], settings: dict[str, Any]) -> Callable[[list[Any], list[Any]], Any] | None:
     """Of the forward pass; or of the backward pass, if there is a `do`."""
+    if "out" in specs:
+        specs = {"o" if name == "out" else name: spec for name, spec in specs.items()}
     if not _QKV <= specs.keys() <= _ARRAYS or "out" in settings or not _ARRAYS.isdisjoint(settings):
         return None
     if settings.get("dropout") or not settings.keys().isdisjoint(MODS):  # each call has a seed, or a trace, of its own
@@ -94,13 +95,13 @@ def repeat_of(
     if not (found := _found(settings, (specs | outputs).items())):
         return None
     (call, result, _), scalars, _ = found
-    repeat = Repeat(call, specs, {"o": result} if result else outputs, scalars, ("o",) * is_packed)
+    repeat = Repeat.of(call, specs, {"o": result} if result else outputs, scalars, ("o",) * is_packed)
     return partial(_with_packed_lse, repeat) if is_packed and call.caller.outputs else repeat
 
 
-def _with_packed_lse(repeat: Repeat, tensors: list[Any], addresses: list[Any]) -> list[Any]:
-    o, lse = repeat(tensors, addresses)
-    return [o, lse[0].detach()]  # autograd forbids writing to a view
+def _with_packed_lse(repeat: Repeat, tensors: list[Any], addresses: list[Any]) -> Any:
+    results = repeat(tensors, addresses)
+    return results and [results[0], results[1][0].detach()]  # autograd forbids writing to a view
 
 
 def _found(t: Arguments, described: Iterable[tuple[str, ArraySpec]] = ()) -> Any:

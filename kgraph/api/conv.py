@@ -26,6 +26,7 @@ from kgraph.runtime.pytorch import needs_operator
 from kgraph.runtime.repeats import Repeat, repeated
 from kgraph.settings import LIBRARY_VARIABLE, forced_choices, integers, text
 
+_TENSORS = {"x", "w", "bias", "out"}
 _BATCH_BITS, _IMAGE_BITS = 4, 5  # to which the sizes that choose the kernels are rounded up
 _DOC = """A {rank}D {kind}, as in PyTorch: x is [batch, channels, ...] or [channels, ...], and w is {weights}.
 
@@ -56,7 +57,7 @@ def _function(rank: int, transposed: bool) -> Callable[..., Any]:
         arguments |= {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
         arguments |= {"output_padding": output_padding, "target": target}
         arguments |= {"tile": tile, "num_stages": num_stages, "split_k": split_k, "id": id}
-        if out is None and (results := repeated(repeat_of, tuple(arguments), arguments.values())):
+        if results := repeated(repeat_of, tuple(arguments), arguments.values()):
             return results[0]
         if getattr(x, "ndim", None) == rank + 2 or len((x := shaped(x)).shape) != rank + 1:
             return _call(arguments)
@@ -88,13 +89,17 @@ def forward(t: Mapping[str, Any]) -> Any:
 
 
 def repeat_of(specs: dict[str, ArraySpec], t: dict[str, Any]) -> Repeat | None:
-    if not {"x", "w"} <= specs.keys() <= {"x", "w", "bias"} or "bias" in t or len(specs["x"].shape) != t["rank"] + 2:
+    if not {"x", "w"} <= specs.keys() <= _TENSORS or t.keys() & _TENSORS or len(specs["x"].shape) != t["rank"] + 2:
         return None
-    problem = _problem_for(specs["x"], specs["w"], t | specs, "forward")
-    y = ArraySpec.dense(specs["x"].device, problem.dtype, problem.shapes["y"], problem.layout[2].order(problem.rank))
+    problem, outputs = _problem_for(specs["x"], specs["w"], t | specs, "forward"), {}
+    if "out" in specs:
+        specs["y"] = specs.pop("out")
+    else:
+        order = problem.layout[2].order(problem.rank)
+        outputs["y"] = ArraySpec.dense(specs["x"].device, problem.dtype, problem.shapes["y"], order)
     forced = forced_choices(t.get("tile"), t.get("num_stages"), t.get("split_k"), t.get("id"))
-    call = _prepare(problem, (*specs.values(), y), text("target", t.get("target")), *forced)
-    return Repeat(call, specs, {"y": y}, {}) if isinstance(call, Call) else None
+    call = _prepare(problem, (*specs.values(), *outputs.values()), text("target", t.get("target")), *forced)
+    return Repeat.of(call, specs, outputs, {}) if isinstance(call, Call) else None
 
 
 def problem_of(t: Mapping[str, Any], direction: str = "forward") -> Conv:

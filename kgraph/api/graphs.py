@@ -36,9 +36,10 @@ from kgraph.plans.estimating import estimate_plan
 from kgraph.plans.examples import launch_arguments, plan_arguments
 from kgraph.plans.plan import Plan
 from kgraph.plans.stage import Stage
-from kgraph.runtime.arrays import CPU, describe, library_of, refuse_read_only, refuse_repeats
+from kgraph.runtime.arrays import CPU, describe, library_of, refuse_read_only
 from kgraph.runtime.driver import chosen_target
 from kgraph.runtime.launch import side_by_side
+from kgraph.runtime.overlaps import refuse_repeats
 from kgraph.runtime.pytorch import behind_autograd
 from kgraph.settings import flag, forced_choices, integer, integers, plain, text
 from kgraph.sim.examples import example_arguments, example_sizes

@@ -20,7 +20,7 @@ from kgraph.runtime.pytorch import needs_operator
 from kgraph.runtime.repeats import Repeat, repeated
 from kgraph.settings import LIBRARY_VARIABLE, NUMBERS, flag, forced_choices, number, text
 
-_TENSORS = ("a", "b", "scale_a", "scale_b", "c", "bias", "residual")  # in a plan's order
+_TENSORS = ("a", "b", "scale_a", "scale_b", "c", "bias", "residual", "out")  # in a plan's order
 _NAMES: tuple[str, ...] = ("a", "b", "alpha", "beta", "c", "bias", "activation", "residual", "scale_a", "scale_b")
 _NAMES += ("out", "target", "tile", "num_stages", "split_k", "id", "fast_accum")
 _MOST_ROWS = 2**18  # more, in tiles of 8, could pass the limit of a grid's axis
@@ -58,7 +58,7 @@ def matmul(
     """
     values: Any = a, b, alpha, beta, c, bias, activation, residual, scale_a, scale_b, out, target
     values += tile, num_stages, split_k, id, fast_accum
-    if out is None and (results := repeated(repeat_of, _NAMES, values, _tracked)):
+    if results := repeated(repeat_of, _NAMES, values, _tracked):
         return results[0]
     if needs_operator(a, b, c, bias, residual, scale_a, scale_b, out):
         from kgraph.api.pytorch.matmul import call
@@ -135,7 +135,9 @@ def repeat_of(specs: dict[str, ArraySpec], t: dict[str, Any]) -> Repeat | None:
         described, alpha != 1, "scale_a" in specs, *settings, flag("fast_accum", t.get("fast_accum")), *forced
     )
     scalars = ({"alpha": alpha} if alpha != 1 else {}) | ({"beta": beta} if beta else {})
-    return Repeat(call, specs, {"out": result}, scalars) if isinstance(call, Call) else None
+    return (
+        Repeat.of(call, specs, {} if "out" in specs else {"out": result}, scalars) if isinstance(call, Call) else None
+    )
 
 
 def _tracked(specs: dict[str, ArraySpec], t: dict[str, Any]) -> Any:

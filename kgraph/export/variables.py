@@ -20,7 +20,7 @@ from kgraph.graph.indexing import stride_symbols
 from kgraph.graph.parameters import MAX_STRIDE, MULTIPROCESSORS, WIDEST_ACCESS, Parameter
 from kgraph.plans.binding import BoundLaunch
 from kgraph.plans.plan import Plan
-from kgraph.runtime.calls import GRID_LIMITS
+from kgraph.runtime.device import GRID_LIMITS
 
 # What the body of a launcher names, besides its arguments.
 _RESERVED = """

@@ -7,7 +7,7 @@ import copy
 import math
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from os import PathLike
 from types import MappingProxyType
 from typing import Any
@@ -22,24 +22,22 @@ from kgraph.graph.composing import tracer
 from kgraph.graph.indexing import symbols_of
 from kgraph.graph.kernel import KernelGraph
 from kgraph.graph.origins import Origin
-from kgraph.graph.parameters import Access, Parameter
+from kgraph.graph.parameters import Parameter
 from kgraph.graph.sizes import Size, in_terms_of
 from kgraph.plans.binding import Binding, Interface, arguments_of, steps_of
-from kgraph.plans.execution import Execution, Simulation
+from kgraph.plans.calling import bound, prepare, prepared, spelling
+from kgraph.plans.execution import Simulation
 from kgraph.plans.stage import Stage
-from kgraph.plans.tabulating import table_of
 from kgraph.plans.workspace import Workspace, lay_out
-from kgraph.runtime.arrays import CPU, ArraySpec, common_device, describe
-from kgraph.runtime.calls import WORKSPACE, Call, Caller, first_call, kind_of
-from kgraph.runtime.device import Place
+from kgraph.runtime.arrays import ArraySpec, describe
+from kgraph.runtime.calls import WORKSPACE, Call
 from kgraph.runtime.pytorch import behind_autograd, is_compiling
-from kgraph.runtime.repeats import Prepare, Repeat, repeated
+from kgraph.runtime.repeats import Repeat, recognised
 from kgraph.settings import integer, plain
 from kgraph.sim.run import MAX_SECONDS
 from kgraph.transforms.editing import add_op, append, update_op
 
 Check = Callable[[dict[str, Any], dict[str, Any]], None]
-_MOST_TABLES = 16  # for one kind of call
 
 
 class Reasons(str):
@@ -99,11 +97,14 @@ class Plan:
     @property
     def _edits(self) -> tuple[Any, ...]:
         """Changes whenever the plan would run something else."""
-        return *[launch.stage._edits for launch in self._launches()], self._launched[0]
+        launches, edits = self._launches(), self._launched[:1]
+        for launch in launches:
+            edits += launch.stage._edits
+        return edits
 
     @property
     def _binding(self) -> Binding:
-        return _bound(self, self._edits)
+        return bound(self, self._edits)
 
     @property
     def stages(self) -> list[Stage]:
@@ -176,41 +177,32 @@ class Plan:
         write_atomically(path, export_source(self, path, main, sizes or {}, inputs or {}))
 
     def __call__(self, /, *args: Any, sizes: Sizes | None = None, workspace: Any = None, **keywords: Any) -> Any:
-        is_plain = not keywords and sizes is None and workspace is None
-        if is_plain and (results := self._repeated(self._inputs, args)):
+        if workspace is None and (results := self._repeated(args, keywords, sizes)):
             return results[0] if len(results) == 1 else tuple(results)
         return self._run(args, keywords, sizes, workspace)
 
-    @cached_property
-    def _inputs(self) -> tuple[str, ...]:
-        parameters = self._interface.signature.parameters
-        return tuple(p.name for p in parameters if not p.is_written and p.name not in self._defaults)
-
     def _repeated(
-        self, names: tuple[str, ...], values: Collection[Any], tracked: Prepare | None = None, is_cast: bool = False
+        self,
+        args: tuple[Any, ...],
+        keywords: Mapping[str, Any],
+        sizes: Sizes | None,
+        track: Callable[[Repeat, dict[str, Any], Sequence[str]], Any] | None = None,
     ) -> Any:
-        if is_compiling() or len(names) != len(values):
+        """The results, or None if the call must go the long way. `track` makes a call whose gradient is wanted."""
+        if sizes is not None and type(sizes) is not dict:
             return None
-        return repeated(self._repeat_of, names, values, tracked, is_cast, (self._edits,))
-
-    def _repeat_of(self, edits: object, specs: dict[str, ArraySpec], settings: dict[str, Any]) -> Repeat | None:
-        """For a call that gives just the inputs, of a plan that updates none of them."""
-        (read, scalars), given, values, sizes = self._repeatable, {**self._defaults, **settings}, {}, {}
-        if specs.keys() != read or given.keys() != scalars.keys():
+        values = (*args, *keywords.values(), *(sizes or {}).values()) if keywords or sizes else args
+        if not (seen := recognised(values)) or tracer.get():
             return None
-        for name, parameter in scalars.items():
-            values[name] = checked_scalar(parameter, given[name])
-        for name in self._sizing_scalars:
-            sizes[name] = values[name]
-        return Repeat(_on_gpu(self, edits, common_device(specs), specs, sizes), specs, {}, values)
-
-    @cached_property
-    def _repeatable(self) -> tuple[set[str] | None, dict[str, Parameter]]:
-        """The tensors that it reads, or None if it updates one; and its scalars."""
-        parameters = self._interface.signature.parameters
-        read = {p.name for p in parameters if p.access is Access.IN}
-        updates = any(p.access is Access.INOUT for p in parameters)
-        return None if updates else read, {p.name: p for p in parameters if not p.is_tensor}
+        way = spelling(self, self._edits, len(args), tuple(keywords), tuple(sizes or ()))
+        if way.implied and not (seen := recognised(values := values + way.implied)):
+            return None
+        key, tensors, addresses, is_tracked = seen
+        if not is_tracked:
+            return (repeat := way.repeat_for(*key)) and repeat(tensors, addresses)
+        if track and (repeat := way.repeat_for(*key)):
+            return track(repeat, dict(zip(way.names, values, strict=True)), way.tensors)
+        return None
 
     def _run(
         self,
@@ -246,14 +238,14 @@ class Plan:
             elif parameter.name in given:
                 specs[parameter.name], raw[parameter.name] = describe(given[parameter.name])
         known = {**sizes, **{name: raw[name] for name in self._sizing_scalars}}
-        execution = _prepared(self, tuple(specs.items()), tuple(known.items()), self._edits)
+        execution = prepared(self, self._edits, tuple(specs.items()), tuple(known.items()))
         if check:
             check(given, execution.values)
         execution.run(given, raw, workspace)
 
     def _for_arrays(self, specs: Mapping[str, ArraySpec], sizes: Sizes | None = None) -> Call | Simulation:
         """The quickest call for such arrays. Its kernels are already lowered, compiled and loaded."""
-        return _prepare(self, self._edits, specs, sizes or {})
+        return prepare(self, self._edits, specs, sizes or {})
 
     def _with_stages(self, change: Callable[[Stage], Stage]) -> Plan:
         twin = copy.copy(self)
@@ -277,40 +269,6 @@ class Plan:
             graph = launch.stage._reference
             names |= symbols_of(*(launch.value(graph.coordinates[axis].size) for axis in graph.launch_axes()))
         return names & scalars
-
-
-@lru_cache(256)
-def _bound(plan: Plan, edits: object) -> Binding:
-    return Binding(plan._interface, plan.graph)
-
-
-@lru_cache(256)  # among all plans, so that lengths that keep growing do not take ever more memory
-def _prepared(
-    plan: Plan, specs: tuple[tuple[str, ArraySpec], ...], sizes: tuple[Any, ...], edits: object
-) -> Call | Simulation:
-    return _prepare(plan, edits, dict(specs), {str(name): size for name, size in sizes})
-
-
-def _prepare(plan: Plan, edits: object, specs: Mapping[str, ArraySpec], sizes: Mapping[str, Any]) -> Call | Simulation:
-    if (place := common_device(specs)) == CPU:
-        return Simulation(Execution(_bound(plan, edits), specs, sizes), plan._max_seconds)
-    return _on_gpu(plan, edits, place, specs, sizes)
-
-
-def _on_gpu(plan: Plan, edits: object, place: Place, specs: Mapping[str, ArraySpec], sizes: Mapping[str, Any]) -> Call:
-    callers = _callers(plan, edits, place, kind_of(specs), tuple(sizes))
-    if not (call := first_call(callers, specs, sizes)):
-        callers.insert(0, Caller(table_of(Execution(_bound(plan, edits), specs, sizes)), place))
-        del callers[_MOST_TABLES:]
-        call = first_call(callers, specs, sizes)
-    assert call, "a table serves the call from which it was made"
-    return call
-
-
-@lru_cache(256)
-def _callers(*kind: object) -> list[Caller]:
-    """The tables that have been made for calls of this kind."""
-    return []
 
 
 def elements_of(parameter: Parameter, sizes: Sizes) -> Any:

@@ -27,6 +27,7 @@ from kgraph.runtime.catalogue import Cell, Served
 from kgraph.runtime.device import Box
 from kgraph.runtime.launch import Executable, side_by_side
 from kgraph.runtime.tables import Allocated, Clear, Code, KernelLaunch, Map, Slot, Source, Table
+from kgraph.storage import storage_fields
 
 
 class _Array(NamedTuple):
@@ -48,7 +49,7 @@ def shared_table_of(call: Execution) -> Table:
     stages, outline = tuple(map(call.stage_for, call.binding.launches)), (call.binding.outline, call.defaults)
     known = _tables(stages, call.device, kind_of(call.given), tuple(call.sizes))
     for other, table in known:
-        if other == outline and table.filled(call.given, call.sizes) is not None:
+        if other == outline and table.filled(table.inputs(call.given, call.sizes)) is not None:
             return table
     known.append((outline, table := table_of(call)))
     return table
@@ -102,13 +103,8 @@ class _Tabulator:
         compiled, steps = zip(executables, codes, strict=True), list[KernelLaunch | Clear]()
         for step in binding.steps:
             follows = bool(steps) and isinstance(steps[-1], KernelLaunch)
-            is_clear = isinstance(step, str)
-            steps.append(Clear(step, self._address(step)) if is_clear else self._launch(step, *next(compiled), follows))  # type: ignore[arg-type]
-        allocated = [
-            Allocated(name, p.dtype, *self._arrays[name][:2], p.order, call.specs[name].storage, name in call.zeroed)
-            for name, p in binding.declared.items()
-            if p.is_tensor and name not in self._given
-        ]
+            steps.append(self._clear(step) if isinstance(step, str) else self._launch(step, *next(compiled), follows))
+        allocated = [self._allocated(binding.declared[name]) for name in call.specs if name not in self._given]
         workspace_bytes = slots.of(binding.workspace_bytes, self._values)
         wanted = [workspace_bytes, *self._values.values(), *(slot for x in (*allocated, *steps) for slot in x.slots)]
         return Table(
@@ -126,6 +122,11 @@ class _Tabulator:
             allocated=tuple(allocated),
             steps=tuple(steps),
         )
+
+    def _allocated(self, p: Parameter) -> Allocated:
+        (shape, strides, _), spec = self._arrays[p.name], self._call.specs[p.name]
+        storage = storage_fields(spec.shape, spec.strides, p.dtype.bytes)
+        return Allocated(p.name, p.dtype, shape, strides, p.order, storage, p.name in self._call.zeroed)
 
     def _require(self, conditions: Iterable[Expr], names: Names) -> None:
         for condition in conditions:
@@ -178,6 +179,9 @@ class _Tabulator:
         if tensor in self._parameters:
             return Source("address", self._parameters.index(tensor), self._slots.constant(0))
         return Source("address", len(self._parameters), self._slots.of(self._binding.offsets[tensor], self._values))
+
+    def _clear(self, tensor: str) -> Clear:
+        return Clear(self._address(tensor), self._binding.declared[tensor].dtype, *self._arrays[tensor][:2])
 
     def _launch(self, launch: BoundLaunch, built: Executable, code: Code, follows: bool) -> KernelLaunch:
         slots, kernel, (tensor_maps, parameters, sizes) = self._slots, built.graph.kernel, built.arguments

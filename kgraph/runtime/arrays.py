@@ -6,7 +6,6 @@ import math
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache, partial
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -340,46 +339,6 @@ def common_device(specs: Mapping[str, ArraySpec]) -> Place:
     return device or CPU
 
 
-def overlap(first: tuple[ArraySpec, int], second: tuple[ArraySpec, int]) -> bool:
-    """Whether two arrays, each a spec and an address, share an element. Neither is read."""
-
-    def outline(spec: ArraySpec, address: int) -> np.ndarray:
-        strides = tuple(stride * spec.dtype.bytes for stride in spec.strides)
-        interface = {
-            "shape": tuple(spec.shape),
-            "strides": strides,
-            "typestr": f"V{spec.dtype.bytes}",
-            "data": (address, True),
-        }
-        return np.asarray(SimpleNamespace(__array_interface__=interface))
-
-    if 0 in first[0].shape or 0 in second[0].shape:
-        return False
-    try:
-        return np.shares_memory(outline(*first), outline(*second), max_work=10_000)  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
-        return True
-
-
-def _overlaps_itself(spec: ArraySpec) -> bool:
-    """Whether two of an array's elements are the same memory."""
-    axes = sorted((abs(stride), size) for size, stride in zip(spec.shape, spec.strides, strict=True) if size != 1)
-    reach = 0
-    for count, (stride, size) in enumerate(axes):
-        if stride <= reach and 0 not in spec.shape:
-            inner = spec._replace(shape=tuple(n for _, n in axes[:count]), strides=tuple(s for s, _ in axes[:count]))
-            later = spec._replace(shape=(size - 1, *inner.shape), strides=(stride, *inner.strides))
-            if overlap((inner, 1), (later, 1 + stride * spec.dtype.bytes)):
-                return True
-        reach += stride * (size - 1)
-    return False
-
-
 def refuse_read_only(name: str, array: np.ndarray) -> None:
     if not array.flags.writeable:
         raise ArgumentError(f"{name} is written, but its array is read-only")
-
-
-def refuse_repeats(name: str, spec: ArraySpec) -> None:
-    if _overlaps_itself(spec):
-        raise ArgumentError(f"{name} is written, so it cannot be a broadcast view, or overlap itself in any other way")

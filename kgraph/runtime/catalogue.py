@@ -58,7 +58,7 @@ def catalogued(
     `kind` is made of plain values. With the arrays' types and storage, it says all that the tables depend on.
     """
     catalogue = _catalogue(kind, kind_of(specs), target, common_device(specs))
-    callers = catalogue.callers[cell]
+    callers, sizes = catalogue.callers[cell], sizes or {}
     if call := first_call(callers, specs, sizes):
         return call
     catalogue.read()  # another process may have added to it

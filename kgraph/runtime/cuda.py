@@ -137,11 +137,12 @@ class CudaDevice(Device):
             checked(driver.cuFuncSetAttribute(function, attribute, shared_bytes))
         return function
 
-    def launcher(self, function: Any, grid: Sequence[int], threads: int, shared_bytes: int, early: bool) -> Launch:
+    def launcher(self, function: Any, threads: int, shared_bytes: int, early: bool) -> Launch:
         start, handle, is_current = _direct().cuLaunchKernelEx, _Pointer(int(function)), self._is_current
-        (x, y, z), attributes = grid, _early_start().getPtr()
+        attributes = _early_start().getPtr()
 
-        def launch(table: Any, stream: int) -> None:
+        def launch(table: Any, grid: Sequence[int], stream: int) -> None:
+            x, y, z = grid
             configuration = _pack_configuration(x, y, z, threads, 1, 1, shared_bytes, stream, attributes, early)
             if is_current():
                 status = start(configuration, handle, table, None)
@@ -214,21 +215,14 @@ class TensorMapEncoder:
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,  # 256 cost an H200 a tenth of DRAM's rate
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
-        self._kind, self._rank, self._item, self._long = (
-            int(kind),
-            rank,
-            box.dtype.bytes,
-            struct.Struct(f"={rank}Q").pack,
-        )
+        self._encode, self._form, self._item = _direct().cuTensorMapEncodeTiled, (int(kind), rank), box.dtype.bytes
+        self._long = struct.Struct(f"={rank}Q").pack
         self._rest = short(*map(operator.mul, box.sides, steps)), short(*steps), *map(int, modes)
 
-    def sized(self, sizes: Sequence[int], strides: Sequence[int]) -> Callable[[int, int], None]:
-        """A function of where the map goes and of the tensor's address. Call it while the GPU is current."""
-        encode, kind, rank, item = _direct().cuTensorMapEncodeTiled, self._kind, self._rank, self._item
-        rest = self._long(*sizes), self._long(*[stride * item for stride in strides[1:]], 0), *self._rest
-
-        def write(dest: int, address: int) -> None:
-            if status := encode(_Pointer(dest), kind, rank, _Pointer(address), *rest):
-                raise _refusal(status)
-
-        return write
+    def write(self, dest: int, address: int, sizes: Sequence[int], strides: Sequence[int]) -> None:
+        """The map of the tensor at `address`. Call it while the GPU is current."""
+        (kind, rank), long, pitches = self._form, self._long, map(self._item.__mul__, strides[1:])
+        if status := self._encode(
+            _Pointer(dest), kind, rank, _Pointer(address), long(*sizes), long(*pitches, 0), *self._rest
+        ):
+            raise _refusal(status)

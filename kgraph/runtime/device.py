@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, NamedTuple
 
 from kgraph.dtypes import DType
 from kgraph.targets.records import Target
 
-Launch = Callable[[Any, int], None]  # takes a table of pointers to the kernel's arguments, and a stream
+Launch = Callable[[Any, Any, int], None]  # takes a table of pointers to the kernel's arguments, a grid and a stream
+GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
 
 class Place(NamedTuple):
@@ -76,8 +77,12 @@ class Device(ABC):
         """A binary's function, which stays loaded."""
 
     @abstractmethod
-    def launcher(self, function: Any, grid: Sequence[int], threads: int, shared_bytes: int, early: bool) -> Launch:
+    def launcher(self, function: Any, threads: int, shared_bytes: int, early: bool) -> Launch:
         """The launch, whichever GPU is current. An `early` one may start before the kernel ahead of it has ended."""
+
+    def grid_limits(self, threads: int) -> tuple[int, int, int]:
+        """The most workgroups of so many threads that a launch may have along each axis."""
+        return GRID_LIMITS
 
     @abstractmethod
     def synchronize(self, stream: int | None = None) -> None:

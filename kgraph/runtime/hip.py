@@ -7,7 +7,7 @@ import ctypes
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from kgraph.errors import ArgumentError, LimitError, ToolError
+from kgraph.errors import ArgumentError, ToolError
 from kgraph.runtime import libamdhip
 from kgraph.runtime.device import Device, Launch, Place
 from kgraph.runtime.libamdhip import hip, result_of
@@ -68,24 +68,23 @@ class HipDevice(Device):
         with self.current():
             return result_of(hip().hipModuleGetFunction, result_of(hip().hipModuleLoadData, code), entry.encode())
 
-    def launcher(self, function: Any, grid: Sequence[int], threads: int, shared_bytes: int, early: bool) -> Launch:
-        if grid[0] * threads > _MOST_THREADS:
-            raise LimitError(
-                f"{grid[0]} workgroups of {threads} threads are past HIP's limit of {_MOST_THREADS} threads in a "
-                "launch. Use larger tiles"
-            )
+    def launcher(self, function: Any, threads: int, shared_bytes: int, early: bool) -> Launch:
         start, get_device, ordinal = hip().hipModuleLaunchKernel, hip().hipGetDevice, self.place.ordinal
-        configuration = (function, *grid, threads, 1, 1, 0)  # the kernel declares its LDS, so the launch adds none
+        workgroup = (threads, 1, 1, 0)  # the kernel declares its LDS, so the launch adds none
 
-        def launch(table: Any, stream: int) -> None:
+        def launch(table: Any, grid: Sequence[int], stream: int) -> None:
             get_device(current := ctypes.c_int())
             if current.value == ordinal:
-                start(*configuration, stream, table, None)
+                start(function, *grid, *workgroup, stream, table, None)
                 return
             with self.current():
-                start(*configuration, stream, table, None)
+                start(function, *grid, *workgroup, stream, table, None)
 
         return launch
+
+    def grid_limits(self, threads: int) -> tuple[int, int, int]:
+        x, y, z = super().grid_limits(threads)
+        return min(x, _MOST_THREADS // threads), y, z
 
     def synchronize(self, stream: int | None = None) -> None:
         with self.current():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from kgraph.errors import ArgumentError
@@ -105,6 +105,16 @@ def check_writable(name: str, tensor: Any) -> None:
 def mark_written(*tensors: Any) -> None:
     """So that autograd notices if it had saved one."""
     sys.modules["torch"].autograd.graph.increment_version(tensors)
+
+
+def claim_for_writing(tensors: Sequence[Any]) -> bool:
+    """Both of those at once, for tensors that want no gradient. Says whether they may be written."""
+    torch = sys.modules["torch"]
+    for x in tensors:
+        if x.is_inference() and not torch.is_inference_mode_enabled():
+            return False
+    torch._C._increment_version(tensors)
+    return True
 
 
 def behind_autograd(run: Callable[[dict[str, Any]], None], given: dict[str, Any], written: Collection[str]) -> None:

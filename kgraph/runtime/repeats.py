@@ -7,117 +7,39 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache, lru_cache, partial
 from typing import Any
 
 from kgraph.dtypes import DType
 from kgraph.runtime.arrays import LOWEST_USUAL_ADDRESS, ArraySpec, dtype_of, place_of, quick_spec
-from kgraph.runtime.calls import WORKSPACE, Call, Caller, picker
-from kgraph.runtime.pytorch import is_traced, runtime
+from kgraph.runtime.calls import REMEMBERED_ADDRESSES, WORKSPACE, Call, Caller
+from kgraph.runtime.overlaps import tensors_overlap
+from kgraph.runtime.pytorch import claim_for_writing, is_traced, runtime
+from kgraph.runtime.steps import Step
+from kgraph.runtime.tables import picker
 from kgraph.storage import WIDEST_ACCESS
 
 REMEMBERED_CALLS = 256
 _SETTINGS = frozenset((type(None), bool, int, float, str))
 
+Key = Sequence[tuple[Any, ...]]
+"""An entry for each argument that is not None. Each starts with the argument's number.
 
-class Repeat:
-    """A call, with the names of the tensors that it is given, in order, and with its scalars.
-
-    Its results are the `outputs`, for which it was prepared, and then those that it would allocate by itself.
-    """
-
-    def __init__(
-        self,
-        call: Call,
-        given: Iterable[str],
-        outputs: Mapping[str, ArraySpec],
-        scalars: Mapping[str, Any],
-        zeroed: Collection[str] = (),
-    ) -> None:
-        caller = call.caller
-        self._call, self._scalars, self._ordinal = call, list(scalars.values()), caller.place.ordinal
-        self._in_order = _orderer(caller, (*given, *outputs), tuple(scalars), bool(call.workspace_bytes))
-        self._outputs = []
-        for name, spec in outputs.items():
-            self._outputs.append((tuple(spec.shape), spec.strides, _torch_dtype(spec.dtype), name in zeroed))
-        for output in caller.outputs:
-            spec = call.specs[output.name]
-            self._outputs.append((spec.shape, spec.strides, _torch_dtype(spec.dtype), output.starts_at_zero))
-        self._workspace = call.workspace_bytes and ((call.workspace_bytes,), (1,), _torch_dtype(DType.U8))
-        self._internals = _internals()
-
-    def __call__(self, tensors: list[Any], addresses: list[Any]) -> list[Any]:
-        (current_gpu, current_stream, empty), call, results = self._internals, self._call, []
-        if empty is None or current_gpu() != self._ordinal:
-            empty = partial(_empty_like, tensors[0])
-        for shape, strides, dtype, is_zeroed in self._outputs:
-            results.append(result := empty(shape, strides, dtype))
-            addresses.append(result.data_ptr())
-            if is_zeroed:
-                result.zero_()
-        if self._workspace:
-            workspace = empty(*self._workspace)  # held until the launches are queued
-            addresses.append(workspace.data_ptr())
-        raw, stream = self._in_order(addresses + self._scalars), current_stream(self._ordinal)
-        for launch, packed in call.packed.get(raw) or call.pack(raw, False):
-            launch(packed, stream)
-        return results
-
-
-@cache
-def _internals() -> tuple[Any, Any, Any]:
-    """What PyTorch's own compiled code calls: the current GPU, its stream, and an allocation with no dispatch."""
-    internals = sys.modules["torch"]._C
-    empty = getattr(internals._dynamo.guards, "_empty_strided_cuda", None)
-    return internals._cuda_getDevice, internals._cuda_getCurrentRawStream, empty
-
-
-def _empty_like(like: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Any:
-    return like.new_empty_strided(shape, strides, dtype=dtype)
-
-
-@cache
-def _torch_dtype(dtype: DType) -> Any:
-    return getattr(sys.modules["torch"], dtype.numpy_name)
-
-
-@lru_cache(1024)
-def _orderer(
-    caller: Caller, tensors: tuple[str, ...], scalars: tuple[str, ...], has_workspace: bool
-) -> Callable[..., tuple[Any, ...]]:
-    workspace = [WORKSPACE] if has_workspace else []
-    names = [*tensors, *(output.name for output in caller.outputs), *workspace, *scalars]
-    return picker(list(map(names.index, (*caller.table.parameters, *workspace))))
-
-
-Prepare = Callable[..., Callable[[list[Any], list[Any]], Sequence[Any]] | None]
-"""Takes any leading arguments, the tensors' specs, and the settings that are not None.
-
-Gives None for a call that must go the long way.
+A setting's goes on with its value and type; a tensor's, with its shape, strides, dtype, GPU and misalignment.
 """
+SETTING_FIELDS, TENSOR_FIELDS = 3, 6
+Prepare = Callable[[dict[str, ArraySpec], dict[str, Any]], Callable[[list[Any], list[Any]], Any] | None]
+"""Takes the tensors' specs, and the settings that are not None. Gives None for a call that must go the long way."""
 
 
-def repeated(
-    prepare: Prepare,
-    names: tuple[str, ...],
-    values: Iterable[Any],
-    tracked: Prepare | None = None,
-    is_cast: bool = False,
-    leading: tuple[Hashable, ...] = (),
-) -> Any:
-    """The call's results, or None if it must go the long way.
-
-    `tracked` prepares a call whose gradient is wanted. One that `is_cast` has been through autocast.
-    Whatever else the preparation depends on is in `leading`, and is passed to it first.
-    """
+def recognised(values: Iterable[Any]) -> tuple[Key, list[Any], list[int], bool] | None:
+    """The key, the tensors, their addresses, and whether a gradient is wanted; or None, for the long way."""
     torch = sys.modules.get("torch")
     if torch is None or is_traced() or torch.autograd.forward_ad._current_level >= 0:
         return None
-    if not is_cast and torch._C._is_any_autocast_enabled():
-        return None
     key: list[Any] = []
-    tensors, addresses, tensor = [], [], torch.Tensor
+    tensors, addresses, tensor, is_tracked = [], [], torch.Tensor, False
     try:
         for number, x in enumerate(values):
             if x is None:
@@ -132,31 +54,149 @@ def repeated(
             if (address := x.data_ptr()) < LOWEST_USUAL_ADDRESS:
                 return None
             if x.requires_grad and torch.is_grad_enabled():
-                if tracked is None:
-                    return None
-                prepare = tracked
+                is_tracked = True
             key.append((number, x.shape, x.stride(), x.dtype, x.get_device(), address % WIDEST_ACCESS))
             tensors.append(x)
             addresses.append(address)
     except RuntimeError:  # a tensor has no strides, or no memory
         return None
-    repeat = _remembering(prepare)(leading, names, *key) if tensors else None
+    return (key, tensors, addresses, is_tracked) if tensors else None
+
+
+def described(names: Sequence[str], key: Key) -> tuple[dict[str, ArraySpec], dict[str, Any]]:
+    """The tensors' specs, and the settings."""
+    specs, settings, gpus = {}, {}, runtime()
+    for entry in key:
+        if len(entry) == SETTING_FIELDS:
+            settings[names[entry[0]]] = entry[1]
+        else:
+            number, shape, strides, dtype, ordinal, misalignment = entry
+            spec = place_of(gpus, ordinal), dtype_of(dtype), tuple(shape), strides, misalignment, False
+            specs[names[number]] = quick_spec(spec)
+    return specs, settings
+
+
+def repeated(
+    prepare: Prepare,
+    names: tuple[str, ...],
+    values: Iterable[Any],
+    tracked: Prepare | None = None,
+    is_cast: bool = False,
+) -> Any:
+    """The call's results, or None if it must go the long way.
+
+    `tracked` prepares a call whose gradient is wanted. One that `is_cast` has been through autocast.
+    """
+    if not (seen := recognised(values)) or (not is_cast and sys.modules["torch"]._C._is_any_autocast_enabled()):
+        return None
+    key, tensors, addresses, is_tracked = seen
+    repeat = (chosen := tracked if is_tracked else prepare) and _remembering(chosen)(names, *key)
     return repeat and repeat(tensors, addresses)
 
 
 @lru_cache(256)
 def _remembering(prepare: Prepare) -> Callable[..., Any]:
     """Each function keeps its own calls, so that a sequence that grows does not push out a model's layers."""
-    return lru_cache(REMEMBERED_CALLS)(partial(_prepared, prepare))
+    return lru_cache(REMEMBERED_CALLS)(lambda names, *key: prepare(*described(names, key)))
 
 
-def _prepared(prepare: Prepare, leading: tuple[Hashable, ...], names: tuple[str, ...], *key: Any) -> Any:
-    specs, settings, gpus = {}, {}, runtime()
-    for entry in key:
-        if len(entry) == 3:
-            settings[names[entry[0]]] = entry[1]
-        else:
-            number, shape, strides, dtype, ordinal, misalignment = entry
-            spec = place_of(gpus, ordinal), dtype_of(dtype), tuple(shape), strides, misalignment, False
-            specs[names[number]] = quick_spec(spec)
-    return prepare(*leading, specs, settings)
+class Route:
+    """What the repeats of a table share at every size, if they are `given` these tensors and scalars, in this order.
+
+    The `outputs` are the other tensors that the table takes.
+    """
+
+    def __init__(
+        self, caller: Caller, given: tuple[str, ...], outputs: tuple[str, ...], scalars: tuple[str, ...]
+    ) -> None:
+        table, internals = caller.table, sys.modules["torch"]._C
+        number_of = [*given, *outputs, *(x.name for x in caller.outputs), WORKSPACE, *scalars].index
+        self.caller, self.workspace_bytes = caller, table.workspace_bytes
+        self.raw = picker([*map(number_of, (*table.parameters, WORKSPACE))])
+        self.written = picker([*map(number_of, table.written)])
+        self.updated = [number for number, name in enumerate(given) if name in table.written]
+        self.changed = picker(self.updated)
+        self._may_alias = {number for number, name in enumerate(given) if name in table.may_alias}
+        self.own_outputs: list[Any] = [
+            (picker(x.shape), picker(x.strides), _torch_dtype(x.dtype), x.starts_at_zero) for x in caller.outputs
+        ]
+        # What PyTorch's own compiled code calls: the current GPU, its stream, and an allocation with no dispatch.
+        empty = getattr(internals._dynamo.guards, "_empty_strided_cuda", None)
+        self.gpu = caller.place.ordinal, internals._cuda_getDevice, internals._cuda_getCurrentRawStream, empty
+
+    def may_update(self, tensors: list[Any], addresses: list[int], steps: list[Step]) -> bool:
+        """Only the long way clears a tensor that has gaps, and says what is wrong with an overlap."""
+        for _, packed, _ in steps:
+            if packed is None:
+                return False
+        return not tensors_overlap(tensors, addresses, self.updated, self._may_alias)
+
+
+_route = lru_cache(1024)(Route)
+
+
+class Repeat:
+    """A route at one size, with the values of its scalars. One is made for each new size, so it holds little.
+
+    It gives the tensors that it has written; or None, having written none, if the call must go the long way.
+    """
+
+    __slots__ = ("_outputs", "_packed", "_route", "_scalars", "_slots")
+
+    def __init__(self, route: Route, slots: list[Any], scalars: list[Any], outputs: list[Any]) -> None:
+        for shape, strides, dtype, is_zeroed in route.own_outputs:
+            outputs.append((shape(slots), strides(slots), dtype, is_zeroed))
+        self._route, self._slots, self._scalars, self._outputs = route, slots, scalars, outputs
+        self._packed: dict[tuple[int, ...], list[Step]] = {}
+
+    @classmethod
+    def of(
+        cls,
+        call: Call,
+        given: Iterable[str],
+        outputs: Mapping[str, ArraySpec],
+        scalars: Mapping[str, Any],
+        zeroed: Collection[str] = (),
+    ) -> Repeat:
+        """`outputs` are those for which the call was prepared, and which the repeat is to allocate."""
+        route = _route(call.caller, tuple(given), tuple(outputs), tuple(scalars))
+        forms = [(tuple(x.shape), x.strides, _torch_dtype(x.dtype), name in zeroed) for name, x in outputs.items()]
+        return cls(route, call.slots, list(scalars.values()), forms)
+
+    def __call__(self, tensors: list[Any], addresses: list[int]) -> Sequence[Any] | None:
+        route = self._route
+        results: Any = []
+        ordinal, current_gpu, current_stream, empty = route.gpu
+        if empty is None or current_gpu() != ordinal:
+            empty = partial(_empty_like, tensors[0])
+        for shape, strides, dtype, is_zeroed in self._outputs:
+            results.append(result := empty(shape, strides, dtype))
+            addresses.append(result.data_ptr())
+            if is_zeroed:
+                result.zero_()
+        if size := self._slots[route.workspace_bytes]:
+            workspace = empty((size,), (1,), _torch_dtype(DType.U8))  # held until the launches are queued
+        addresses.append(workspace.data_ptr() if size else 0)
+        if not (steps := self._packed.get(key := tuple(addresses))):
+            steps = route.caller.pack(self._slots, route.raw(addresses + self._scalars))
+            if route.updated and not route.may_update(tensors, addresses, steps):
+                return None
+            if len(self._packed) >= REMEMBERED_ADDRESSES:
+                self._packed = {}
+            self._packed[key] = steps
+        if route.updated:
+            if not claim_for_writing(route.changed(tensors)):
+                return None
+            results = route.written(tensors + results)
+        for launch, packed, extent in steps:
+            launch(packed, extent, current_stream(ordinal))
+        return results
+
+
+def _empty_like(like: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Any:
+    return like.new_empty_strided(shape, strides, dtype=dtype)
+
+
+@cache
+def _torch_dtype(dtype: DType) -> Any:
+    return getattr(sys.modules["torch"], dtype.numpy_name)

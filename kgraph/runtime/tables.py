@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from kgraph.dtypes import DType
 from kgraph.files import read_cached, write_cached
 from kgraph.runtime.arrays import ArraySpec
 from kgraph.runtime.device import Box, Device
-from kgraph.storage import WIDEST_ACCESS, Storage
+from kgraph.storage import WIDEST_ACCESS
 
 Slot = int
 OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
@@ -34,6 +34,13 @@ OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
     "stride": lambda stride, length: stride if length > 1 else WIDEST_ACCESS,  # an unused one suits every instruction
 }
 _binaries: dict[str, bytes] = {}  # by the names of their entries in the cache
+
+
+def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+    """Gives a tuple of the items in these places."""
+    if len(places) > 1:
+        return operator.itemgetter(*places)
+    return (lambda items: (items[places[0]],)) if places else lambda items: ()
 
 
 class Code(NamedTuple):
@@ -99,12 +106,14 @@ class KernelLaunch(NamedTuple):
 
 
 class Clear(NamedTuple):
-    name: str
     source: Source
+    dtype: DType
+    shape: tuple[Slot, ...]
+    strides: tuple[Slot, ...]
 
     @property
     def slots(self) -> list[Slot]:
-        return [self.source.slot]
+        return [self.source.slot, *self.shape, *self.strides]
 
 
 class Allocated(NamedTuple):
@@ -115,7 +124,7 @@ class Allocated(NamedTuple):
     shape: tuple[Slot, ...]
     strides: tuple[Slot, ...]
     order: tuple[int, ...]
-    storage: Storage  # for which the kernels were chosen
+    storage: tuple[Any, ...]  # the fields of that for which the kernels were chosen
     starts_at_zero: bool
 
     @property
@@ -138,28 +147,30 @@ class Table(NamedTuple):
     allocated: tuple[Allocated, ...]
     steps: tuple[KernelLaunch | Clear, ...]
 
-    def filled(self, specs: Mapping[str, ArraySpec], sizes: Mapping[str, Any]) -> list[Any] | None:
-        """The number in each slot, if they meet every guard."""
-        slots: list[Any] = []
+    def inputs(self, specs: Mapping[str, ArraySpec], sizes: Mapping[str, Any]) -> list[Any]:
+        """The numbers in the first slots."""
+        inputs: list[Any] = []
         for name in self.given:
-            slots += (*(spec := specs[name]).shape, *spec.strides, spec.misalignment)
-        slots += (*[sizes[name] for name in self.sizes], *self.constants)
+            inputs += (*(spec := specs[name]).shape, *spec.strides, spec.misalignment)
+        return inputs + [sizes[name] for name in self.sizes]
+
+    def filled(self, inputs: list[Any]) -> list[Any] | None:
+        """The number in each slot, if they meet every guard."""
+        slots = [*inputs, *self.constants]
         for name, result, a, b in self.operations:
             slots[result] = OPERATIONS[name](slots[a], slots[b])
         return slots if all(map(slots.__getitem__, self.guards)) else None
 
 
 _RECORDS: dict[str, Any] = {x.__name__: x for x in (Code, Source, Box, Map, KernelLaunch, Clear, Allocated, Table)}
-_RECORDS |= {"DType": DType, "Storage": Storage, "tuple": lambda *items: items}
+_RECORDS |= {"DType": DType, "tuple": lambda *items: items}
 
 
 def encoded(value: Any) -> Any:
     """A table as JSON's types. Each list starts with the name of what it stands for."""
     if isinstance(value, DType):
         return ["DType", value.value]
-    if isinstance(value, tuple | Storage):
-        return [type(value).__name__, *map(encoded, value if isinstance(value, tuple) else vars(value).values())]
-    return value
+    return [type(value).__name__, *map(encoded, value)] if isinstance(value, tuple) else value
 
 
 def decoded(value: Any) -> Any:

@@ -13,7 +13,7 @@ from kgraph import lang
 from kgraph.api import attention_call
 from kgraph.errors import ArgumentError, LimitError
 from kgraph.graph.kernel import KernelGraph
-from kgraph.plans import tabulating
+from kgraph.plans import calling, tabulating
 from kgraph.runtime import repeats, tables
 
 torch = pytest.importorskip("torch")
@@ -246,8 +246,8 @@ def column_sums(x, by, total):
 
 
 def test_a_plan_of_your_own_has_a_table_for_each_kind_of_array(graphs, monkeypatch):
-    plan, made, table_of = kg.plan(column_sums), [], kg.plans.plan.table_of
-    monkeypatch.setattr(kg.plans.plan, "table_of", lambda call: made.append(call) or table_of(call))
+    plan, made, table_of = kg.plan(column_sums), [], calling.table_of
+    monkeypatch.setattr(calling, "table_of", lambda call: made.append(call) or table_of(call))
     wide = normal(9, 48, dtype=torch.float32)
     for x, count in ((wide, 1), (wide[:5, :36], 1), (wide[:1], 1), (wide[:, 1:8], 2), (wide[:0], 3), (wide[2:], 3)):
         assert_close(plan(x, 0.5), (0.5 * x + len(x) - 1).sum(0, keepdim=True))

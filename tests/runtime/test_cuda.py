@@ -13,7 +13,7 @@ import simulated_gpu
 import kgraph as kg
 from kgraph.dtypes import DType
 from kgraph.errors import ToolError
-from kgraph.runtime import calls, cuda, repeats
+from kgraph.runtime import cuda, repeats, steps
 from kgraph.runtime.device import Box
 
 bindings = pytest.importorskip("cuda.bindings.driver")
@@ -72,24 +72,24 @@ def test_a_launch_has_its_shape_its_stream_and_its_gpus_context(driver, context)
     driver.contexts[0], table = context, (c_void_p * 2)()
     early = ("CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION", 1)
     for attributes in ([], [early]):
-        launch = Gpu(0).launcher(HIGH + 1, (2**31 - 1, 3, 2), 384, 1024, bool(attributes))
-        launch(table, HIGH + 2)
+        launch = Gpu(0).launcher(HIGH + 1, 384, 1024, bool(attributes))
+        launch(table, (2**31 - 1, 3, 2), HIGH + 2)
         shape = 2**31 - 1, 3, 2, 384, 1, 1, 1024
         assert driver.last == (HIGH, shape, HIGH + 2, attributes, HIGH + 1, ctypes.addressof(table), None)
     driver.status = 701
     with pytest.raises(ToolError, match="LAUNCH_OUT_OF_RESOURCES"):
-        launch(table, 0)
+        launch(table, (1, 1, 1), 0)
     assert driver.contexts == [context]
 
 
 def test_a_tensor_map_has_its_strides_in_bytes(driver):
-    write = cuda.TensorMapEncoder(Box(DType.BF16, (64, 4, 1), (1, 2, 1), 128)).sized((72, 9, 5), (1, 80, 2**33))
-    write(HIGH, HIGH + 16)
+    write = cuda.TensorMapEncoder(Box(DType.BF16, (64, 4, 1), (1, 2, 1), 128)).write
+    write(HIGH, HIGH + 16, (72, 9, 5), (1, 80, 2**33))
     names = "CU_TENSOR_MAP_DATA_TYPE_BFLOAT16", "CU_TENSOR_MAP_SWIZZLE_128B"
     assert driver.last == (HIGH, HIGH + 16, [72, 9, 5], [160, 2**34], [64, 8, 1], [1, 2, 1], *names)
     driver.status = 1
     with pytest.raises(ToolError, match="INVALID_VALUE"):
-        write(HIGH, HIGH)
+        write(HIGH, HIGH, (1, 1, 1), (1, 8, 8))
 
 
 @pytest.mark.slow
@@ -97,7 +97,7 @@ def test_a_growing_cache_takes_no_more_memory(driver, monkeypatch):
     torch = pytest.importorskip("torch")
     simulated_gpu.compile_to_graphs(monkeypatch)
     simulated_gpu.install(monkeypatch, torch, Gpu)
-    monkeypatch.setattr(calls, "TensorMapEncoder", cuda.TensorMapEncoder)
+    monkeypatch.setattr(steps, "TensorMapEncoder", cuda.TensorMapEncoder)
     monkeypatch.setattr(repeats, "LOWEST_USUAL_ADDRESS", 1)
     monkeypatch.setenv("KGRAPH_CACHE_DIR", f"{os.environ['KGRAPH_CACHE_DIR']}/simulated")
     q, k = torch.empty(1, 8, 1, 64).half(), torch.empty(1, 2, 4096, 64).half()

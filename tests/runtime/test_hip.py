@@ -230,8 +230,7 @@ def test_memory_and_its_errors(amd):
     with pytest.raises(ToolError, match="hipMalloc reports hipErrorOutOfMemory"):
         Allocation(driver.first_gpu(), 2**40)
     assert amd.library.hipGetLastError() == 0
-    with pytest.raises(LimitError, match="past HIP's limit"):
-        driver.first_gpu().launcher(None, (2**24, 1, 1), 256, 0, False)
+    assert driver.first_gpu().grid_limits(256)[0] == 2**24 - 1  # HIP counts a launch's threads in 32 bits
 
 
 @pytest.mark.slow

@@ -55,7 +55,7 @@ def call(t: Arguments) -> Any:
 
 def tracked(specs: dict[str, ArraySpec], t: Arguments) -> Any:
     flag("return_lse", t.get("return_lse"))
-    if "alibi_slopes" in specs or any(spec.dtype.bytes == 1 for spec in specs.values()):
+    if "alibi_slopes" in specs or "out" in specs or any(spec.dtype.bytes == 1 for spec in specs.values()):
         return None
     t = t | {"return_lse": True}
     others = {name: x for name, x in t.items() if name != "deterministic"}

@@ -30,24 +30,19 @@ _SIZES = "the sizes"  # no parameter can have this name
 def function_for(plan: Plan, backward: Callable[..., Any] | None) -> Callable[..., Any]:
     kernel = _Kernel(plan, backward)
     gradients = kernel.gradients if backward else None
-    run = Operator(
-        _unique_name(plan, backward),
-        kernel.run,
-        kernel.describe,
-        gradients,
-        kernel.keeps_results,
-        repeated=kernel.repeated,
-    )
+    run = Operator(_unique_name(plan, backward), kernel.run, kernel.describe, gradients, kernel.keeps_results)
     names, usage = kernel.inputs, f"{kernel.name}({', '.join(kernel.inputs)})"
-
-    def tracked(edits: object, *arguments: Any) -> Any:
-        return run.tracked(partial(plan._repeat_of, edits), *arguments)
+    is_direct = not kernel.updated and not kernel.captured
 
     def call(*args: Any, sizes: Mapping[Any, int] | None = None, **keywords: Any) -> Any:
-        if not keywords and sizes is None and (results := plan._repeated(plan._inputs, args, tracked)):
-            return results[0] if len(results) == 1 else tuple(results)
-        if len(args) + len(keywords) != len(names) or any(name not in keywords for name in names[len(args) :]):
+        if len(args) + len(keywords) != len(names) or (keywords and any(x not in keywords for x in names[len(args) :])):
             raise ArgumentError(f"{usage} takes just those inputs, in order or by name")
+        if (
+            is_direct
+            and not torch._C._is_any_autocast_enabled()
+            and (results := plan._repeated(args, keywords, sizes, run.apply))
+        ):
+            return results[0] if len(results) == 1 else tuple(results)
         known = [(str(name), size) for name, size in sizes.items()] if sizes else None
         inputs = {**{names[number]: value for number, value in enumerate(args)}, **keywords}
         require_tensors(inputs, *kernel.tensors)
@@ -75,7 +70,7 @@ class _Kernel:
         self.captured = {p.name: p.capture.array for p in parameters if p.capture}
         self.inputs = [p.name for p in parameters if p.access not in (Access.OUT, Access.ACCUMULATE) and not p.capture]
         self.tensors = [name for name in self.inputs if self._signature.parameter(name).is_tensor]
-        self._updated = [p.name for p in parameters if p.access is Access.INOUT]
+        self.updated = [p.name for p in parameters if p.access is Access.INOUT]
         dtypes = {name: self._signature.parameter(name).dtype for name in self.tensors}
         self._floats = {name: getattr(torch, x.numpy.name) for name, x in dtypes.items() if x in FLOAT_DTYPES}
         self.keeps_results = backward is not None and "output" in inspect.signature(backward).parameters
@@ -87,12 +82,9 @@ class _Kernel:
                 inputs = autocast(inputs, name, dtype=dtype)
         return inputs
 
-    def repeated(self, t: Arguments) -> Sequence[Any]:
-        return self._plan._repeated(tuple(t), t.values(), is_cast=True)
-
     def run(self, t: Arguments) -> Sequence[Any]:
         sizes = dict(t.pop(_SIZES, ()))
-        copies = {name: t[name].clone() for name in self._updated}
+        copies = {name: t[name].clone() for name in self.updated}
         results = self._plan(**t | copies, sizes=sizes)
         return results if isinstance(results, tuple) else [results]
 

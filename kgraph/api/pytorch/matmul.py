@@ -42,7 +42,7 @@ def call(arguments: Arguments) -> Any:
 
 
 def tracked(specs: dict[str, ArraySpec], t: Arguments) -> Any:
-    has_gradient = "scale_a" not in specs and all(spec.dtype.bytes > 1 for spec in specs.values())
+    has_gradient = specs.keys().isdisjoint(("scale_a", "out")) and all(spec.dtype.bytes > 1 for spec in specs.values())
     return _MATMUL.tracked(repeat_of, specs, t) if has_gradient else None
 
 

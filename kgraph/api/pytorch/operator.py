@@ -74,6 +74,8 @@ class Operator:
         self._keeps_results, self._materializes = keeps_results, materializes
         self._repeated = repeated or (lambda arguments: ())
         self._call, self._eager, self._transformable = self._registered(), *self._functions()
+        # Function.apply spends microseconds looking for torch.func, which a repeat has ruled out.
+        self._apply: Any = super(torch.autograd.Function, self._eager).apply  # type: ignore[misc]
         OPERATORS[name] = self
 
     def __call__(self, arguments: Arguments) -> Sequence[Any]:
@@ -103,7 +105,11 @@ class Operator:
     def tracked(self, prepare: Prepare, specs: dict[str, ArraySpec], settings: Arguments, shortcut: Any = None) -> Any:
         """What `prepare` gives, as one step for autograd."""
         form = _Form(settings, list(specs), prepare(specs, settings), shortcut)
-        return form.repeat and (lambda tensors, _: self._eager.apply(form, *tensors))
+        return form.repeat and (lambda tensors, _: self._apply(form, *tensors))
+
+    def apply(self, repeat: Any, arguments: Arguments, tensors: Sequence[str]) -> Any:
+        """A repeat, as one step for autograd."""
+        return self._apply(_Form(arguments, tensors, repeat), *map(arguments.get, tensors))
 
     def _keep(self, ctx: Any, form: _Form, tensors: Sequence[Any], results: Sequence[Any]) -> None:
         ctx.form = form
@@ -205,7 +211,8 @@ class Operator:
 
 
 def repeating(prepare: Prepare) -> Run:
-    return lambda arguments: repeated(prepare, tuple(arguments), arguments.values(), None, True)
+    """An operator writes to no argument, so this does not take a call with `out`."""
+    return lambda t: repeated(prepare, tuple(t), t.values(), None, True) if t.get("out") is None else ()
 
 
 def call_packed(name: str, *packed: Any) -> list[Any]:
