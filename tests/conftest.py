@@ -1,4 +1,5 @@
 import gc
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -48,6 +49,24 @@ def torch():
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs PyTorch and an H100")
     return torch
+
+
+@pytest.fixture(scope="module")
+def short_way():
+    """A simulated GPU, on which PyTorch's tensors take the short way. Gives the list of its launches."""
+    import simulated_gpu
+    import torch
+
+    from kgraph.runtime import repeats
+
+    with pytest.MonkeyPatch.context() as patch:
+        simulated_gpu.forget_everything()
+        simulated_gpu.compile_to_graphs(patch)
+        patch.setenv("KGRAPH_CACHE_DIR", f"{os.environ['KGRAPH_CACHE_DIR']}/simulated")
+        patch.setattr(repeats, "LOWEST_USUAL_ADDRESS", 1)  # the host's heap may lie lower than a GPU's memory
+        torch.manual_seed(0)
+        yield simulated_gpu.install(patch, torch, simulated_gpu.SimulatedGpu)
+    simulated_gpu.forget_everything()
 
 
 @pytest.fixture

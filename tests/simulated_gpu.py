@@ -68,7 +68,8 @@ class SimulatedGpu(IdleGpu):
         assert (grid, threads) == ([*(value_of(size, values) for size in built.grid), 1, 1, 1][:3], kernel.threads)
         for number, m in enumerate(maps):
             box = [kernel.parameter(m.parameter).dtype, list(m.box), list(m.steps), m.swizzle]
-            lengths = [[value_of(x, values) for x in part] for part in (m.sizes, m.strides)]
+            pitches = [stride * box[0].bytes for stride in m.strides[1:]]
+            lengths = [[value_of(x, values) for x in part] for part in (m.sizes, pitches)]
             assert places[number] % 64 == 0
             assert json.loads(ctypes.string_at(places[number])) == [box, *lengths, values[m.parameter]]
         arguments = {p.name: view_of(p, values) if p.is_tensor else values[p.name] for p in parameters}
@@ -90,8 +91,8 @@ class MapAsText:
     def __init__(self, box):
         self.box = box
 
-    def write(self, dest, address, sizes, strides):
-        text = json.dumps([self.box, sizes, strides, address], separators=(",", ":")).encode() + b"\0"
+    def write(self, dest, address, sizes, pitches):
+        text = json.dumps([self.box, sizes, pitches, address], separators=(",", ":")).encode() + b"\0"
         assert len(text) <= 128
         ctypes.memmove(dest, text, len(text))
 

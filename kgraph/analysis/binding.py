@@ -77,7 +77,7 @@ def refuse_unknown_sizes(kernel: str, asked: Iterable[Any], known: Collection[st
 
 
 def checked_scalar(parameter: Parameter, value: Any) -> int | float:
-    if parameter.dtype.kind == "float" and isinstance(value, (float, numbers.Real)):  # the first is far quicker
+    if parameter.dtype.kind == "float" and isinstance(value, (float, numbers.Real)):  # an abstract class is slow to ask
         try:
             return float(value)
         except OverflowError:

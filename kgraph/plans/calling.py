@@ -102,12 +102,12 @@ class Spelling:
         inputs += sizes.values()
         for route in (routes := self._routes[tuple(kind)]):
             if slots := route.caller.filled(inputs):
-                return Repeat(route, slots, scalars, [])
+                return Repeat(route, slots, scalars)
         specs, _ = described(self.names, key)
         call = _on_gpu(self._plan, self._edits, common_device(specs), specs, sizes)
         routes.insert(0, route := Route(call.caller, self.tensors, (), tuple(p.name for p, _ in self._scalars)))
         del routes[_MOST_TABLES:]
-        return Repeat(route, call.slots, scalars, [])
+        return Repeat(route, call.slots, scalars)
 
 
 spelling = lru_cache(256)(Spelling)

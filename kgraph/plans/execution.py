@@ -15,7 +15,7 @@ from kgraph.plans.binding import Binding, BoundLaunch
 from kgraph.plans.stage import Stage, unmet_assumption
 from kgraph.runtime.arrays import CPU, ArraySpec, common_device, host_view, library_of, refuse_read_only
 from kgraph.runtime.calls import WORKSPACE, workspace_address
-from kgraph.runtime.overlaps import refuse_overlaps
+from kgraph.runtime.overlaps import Overlaps
 from kgraph.sim.findings import CheckError
 from kgraph.sim.run import MAX_SECONDS, check_affordable, run
 
@@ -67,7 +67,7 @@ class Execution:
 
 
 class Simulation:
-    """A call with arrays on the CPU. Making one raises whatever depends only on their types and sizes."""
+    """A call with arrays on the CPU. Making one raises whatever does not depend on their addresses and contents."""
 
     def __init__(
         self, call: Execution, max_seconds: float = MAX_SECONDS, noise: Callable[[Any], Any] | None = None
@@ -75,7 +75,9 @@ class Simulation:
         self._noise = noise
         self._call, self._binding, self.values, self._max_seconds = call, call.binding, call.values, max_seconds
         self._written = [name for name in call.given if call.binding.declared[name].is_written]
-        self._given = {name: call.specs[name] for name in call.given}
+        self._overlaps = Overlaps(
+            {x: call.specs[x] for x in call.given}, self._written, call.binding.interface.may_alias
+        )
         self._launches = {x: (call.stage_for(x).graph, x.numbers(call.values)) for x in call.binding.launches}
         self._constants = {launch: self._constants_of(launch) for launch in self._launches}
         for launch in (x for x in call.binding.steps[1:] if not isinstance(x, str)):
@@ -95,9 +97,9 @@ class Simulation:
     def run(self, given: dict[str, Any], raw: dict[str, Any], workspace: Any = None) -> None:
         """`given` gains the outputs that it lacks. In `raw`, an array's entry is its address."""
         call, interface = self._call, self._binding.interface
-        refuse_overlaps(self._given, raw, self._written, interface.may_alias)
         for name in self._written:
             refuse_read_only(name, library_of(given[name]).on_host(given[name]))
+        self._overlaps.check(raw)
         like = given[next(iter(call.given))] if call.given else np.empty(0)
         library = library_of(like)
         for p in (p for p in interface.signature.parameters if p.is_tensor and p.name not in call.given):
@@ -117,8 +119,8 @@ class Simulation:
         if not (size := value_of(binding.workspace_bytes, self.values)) or workspace is None:
             workspace = library_of(np.empty(0)).empty(None, (size,), DType.U8)
         else:
-            specs = self._given | {WORKSPACE: ArraySpec(CPU, DType.U8, (size,), (1,))}
-            refuse_overlaps(specs, raw | {WORKSPACE: workspace_address(workspace, size, CPU)}, [WORKSPACE], ())
+            specs = {x: call.specs[x] for x in call.given} | {WORKSPACE: ArraySpec(CPU, DType.U8, (size,), (1,))}
+            Overlaps(specs, [WORKSPACE], ()).check(raw | {WORKSPACE: workspace_address(workspace, size, CPU)})
             refuse_read_only(WORKSPACE, library_of(workspace).on_host(workspace))
         memory = library_of(workspace).on_host(workspace).reshape(-1).view(np.uint8)
         return {

@@ -177,7 +177,7 @@ class Plan:
         write_atomically(path, export_source(self, path, main, sizes or {}, inputs or {}))
 
     def __call__(self, /, *args: Any, sizes: Sizes | None = None, workspace: Any = None, **keywords: Any) -> Any:
-        if workspace is None and (results := self._repeated(args, keywords, sizes)):
+        if workspace is None and (results := self._repeated(args, keywords, sizes)) is not None:
             return results[0] if len(results) == 1 else tuple(results)
         return self._run(args, keywords, sizes, workspace)
 

@@ -12,6 +12,7 @@ from weakref import WeakSet
 from kgraph.analysis.binding import checked_scalar
 from kgraph.analysis.guards import assumed_of, measures, named_strides, size_guard
 from kgraph.errors import ArgumentError, KGraphError
+from kgraph.graph.descriptors import TensorMap
 from kgraph.graph.expr import INT32_MAX, Expr, symbol
 from kgraph.graph.indexing import stride_symbols, symbols_of
 from kgraph.graph.ops import Kernel
@@ -190,15 +191,12 @@ class _Tabulator:
         def of(expressions: Iterable[Any]) -> tuple[Slot, ...]:
             return tuple(slots.of(expression, names) for expression in expressions)
 
-        maps = [
-            Map(
-                self._address(launch.tensors[m.parameter]),
-                Box(kernel.parameter(m.parameter).dtype, tuple(m.box), tuple(m.steps), m.swizzle),
-                of(m.sizes),
-                of(m.strides),
-            )
-            for m in tensor_maps
-        ]
+        def mapped(m: TensorMap) -> Map:
+            box = Box(kernel.parameter(m.parameter).dtype, tuple(m.box), tuple(m.steps), m.swizzle)
+            pitches = tuple(slots.apply("mul", stride, slots.constant(box.dtype.bytes)) for stride in of(m.strides[1:]))
+            return Map(self._address(launch.tensors[m.parameter]), box, of(m.sizes), pitches)
+
+        maps = list(map(mapped, tensor_maps))
         arguments = [self._argument(p, launch.arguments[p.name]) for p in parameters]
         arguments += [Source("size", None, slot) for slot in of(sizes)]
         grid, is_early = of([*built.grid, 1, 1, 1][:3]), follows and built.target.starts_launches_early

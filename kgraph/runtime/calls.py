@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
@@ -11,7 +12,7 @@ from kgraph.errors import ArgumentError
 from kgraph.runtime import driver
 from kgraph.runtime.arrays import ArraySpec, describe, has_only_dlpack, library_of, shared_stream
 from kgraph.runtime.device import Place
-from kgraph.runtime.overlaps import refuse_overlaps
+from kgraph.runtime.overlaps import Overlaps
 from kgraph.runtime.steps import Clearer, Launcher, Step
 from kgraph.runtime.tables import Clear, KernelLaunch, Table, picker
 from kgraph.storage import dense_strides, storage_fields
@@ -116,16 +117,19 @@ class Call:
         arrays |= {WORKSPACE: workspace} if self._workspace_bytes else {}
         return shared_stream(arrays, (*self.table.written, WORKSPACE), self.caller.place)
 
-    def _checked_steps(self, raw: tuple[Any, ...]) -> list[Step]:
-        """`raw` ends with the workspace, if there is one."""
-        table, specs = self.table, {name: self._specs[name] for name in self.table.given}
+    @cached_property
+    def _overlaps(self) -> Overlaps:
+        specs = {name: self._specs[name] for name in self.table.given}
         if self._workspace_bytes:
             specs[WORKSPACE] = ArraySpec(self.caller.place, DType.U8, (self._workspace_bytes,), (1,))
-        addresses = dict(zip((*table.parameters, WORKSPACE), raw, strict=False))
-        refuse_overlaps(specs, addresses, [x for x in (*table.written, WORKSPACE) if x in specs], table.may_alias)
+        return Overlaps(specs, [x for x in (*self.table.written, WORKSPACE) if x in specs], self.table.may_alias)
+
+    def _checked_steps(self, raw: tuple[Any, ...]) -> list[Step]:
+        """`raw` ends with the workspace, if there is one."""
+        self._overlaps.check(dict(zip((*self.table.parameters, WORKSPACE), raw, strict=False)))
         steps = self.caller.pack(self.slots, (*raw, 0))
-        for name in [table.parameters[number] for _, packed, number in steps if packed is None]:
-            if specs[name].is_lent:
+        for _, packed, number in steps if self._is_lent else ():
+            if packed is None and self._specs[name := self.table.parameters[number]].is_lent:
                 raise ArgumentError(
                     f"{name} is cleared and came by DLPack, so its array must have no gaps or negative strides"
                 )

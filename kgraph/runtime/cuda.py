@@ -215,14 +215,12 @@ class TensorMapEncoder:
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,  # 256 cost an H200 a tenth of DRAM's rate
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
-        self._encode, self._form, self._item = _direct().cuTensorMapEncodeTiled, (int(kind), rank), box.dtype.bytes
-        self._long = struct.Struct(f"={rank}Q").pack
+        self._encode, self._kind, self._rank = _direct().cuTensorMapEncodeTiled, int(kind), rank
+        self._sizes, self._pitches = struct.Struct(f"={rank}Q").pack, struct.Struct(f"={rank - 1}Q8x").pack
         self._rest = short(*map(operator.mul, box.sides, steps)), short(*steps), *map(int, modes)
 
-    def write(self, dest: int, address: int, sizes: Sequence[int], strides: Sequence[int]) -> None:
+    def write(self, dest: int, address: int, sizes: Sequence[int], pitches: Sequence[int]) -> None:
         """The map of the tensor at `address`. Call it while the GPU is current."""
-        (kind, rank), long, pitches = self._form, self._long, map(self._item.__mul__, strides[1:])
-        if status := self._encode(
-            _Pointer(dest), kind, rank, _Pointer(address), long(*sizes), long(*pitches, 0), *self._rest
-        ):
+        tensor = _Pointer(address), self._sizes(*sizes), self._pitches(*pitches)
+        if status := self._encode(_Pointer(dest), self._kind, self._rank, *tensor, *self._rest):
             raise _refusal(status)

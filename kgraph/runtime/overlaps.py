@@ -1,4 +1,4 @@
-"""An array that is written may share no memory with itself, or with another."""
+"""Arrays that are written, and share memory with themselves or with others."""
 
 from __future__ import annotations
 
@@ -13,28 +13,31 @@ from kgraph.errors import ArgumentError
 from kgraph.runtime.arrays import ArraySpec, describe
 
 
-def refuse_overlaps(
-    specs: Mapping[str, ArraySpec], addresses: Mapping[str, Any], written: Iterable[str], may_alias: Collection[str]
-) -> None:
-    """An array that `may_alias` can be just the one that is written."""
-    for name in written:
-        refuse_repeats(name, spec := specs[name])
-        (start, end), address = spec.span, addresses[name]
-        for other, theirs in specs.items():
-            if other == name:
-                continue
-            (their_start, their_end), distance = theirs.span, addresses[other] - address
-            if not start - their_end < distance < end - their_start:
-                continue  # which settles most pairs, far sooner than the exact test
-            in_place = other in may_alias and not distance and _same_walk(spec, theirs)
-            if not in_place and overlap((spec, address), (theirs, addresses[other])):
-                raise ArgumentError(f"{name} is written, and shares memory with {other}; give it its own array")
+class Overlaps:
+    """Refuses such arrays. One that `may_alias` can be just the one that is written."""
+
+    def __init__(self, specs: Mapping[str, ArraySpec], written: Collection[str], may_alias: Collection[str]) -> None:
+        self._specs, self._written, self._may_alias = specs, written, may_alias
+        self._spans = {name: spec.span for name, spec in specs.items()}
+        for name in written:
+            refuse_repeats(name, specs[name])
+
+    def check(self, addresses: Mapping[str, Any]) -> None:
+        for name in self._written:
+            spec, (start, end) = self._specs[name], self._spans[name]
+            for other, (other_start, other_end) in self._spans.items():
+                distance = addresses[other] - addresses[name]
+                if other == name or not start - other_end < distance < end - other_start:
+                    continue  # which settles most pairs, far sooner than the exact test
+                in_place = other in self._may_alias and not distance and _same_walk(spec, self._specs[other])
+                if not in_place and overlap((spec, addresses[name]), (self._specs[other], addresses[other])):
+                    raise ArgumentError(f"{name} is written, and shares memory with {other}; give it its own array")
 
 
 def tensors_overlap(
     tensors: Sequence[Any], addresses: Sequence[int], written: Iterable[int], may_alias: Collection[int]
 ) -> bool:
-    """Whether that might refuse these tensors of PyTorch's, which go by their numbers. Most need no spec."""
+    """Whether `Overlaps` might refuse these tensors of PyTorch's, which go by their numbers. Most need no spec."""
     for number in written:
         if not (x := tensors[number]).is_contiguous() and _overlaps_itself(describe(x)[0]):
             return True

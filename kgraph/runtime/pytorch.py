@@ -108,7 +108,7 @@ def mark_written(*tensors: Any) -> None:
 
 
 def claim_for_writing(tensors: Sequence[Any]) -> bool:
-    """Both of those at once, for tensors that want no gradient. Says whether they may be written."""
+    """`check_writable` and `mark_written`, for tensors that want no gradient. Says whether they are writable."""
     torch = sys.modules["torch"]
     for x in tensors:
         if x.is_inference() and not torch.is_inference_mode_enabled():

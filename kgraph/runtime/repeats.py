@@ -112,10 +112,10 @@ class Route:
         table, internals = caller.table, sys.modules["torch"]._C
         number_of = [*given, *outputs, *(x.name for x in caller.outputs), WORKSPACE, *scalars].index
         self.caller, self.workspace_bytes = caller, table.workspace_bytes
-        self.raw = picker([*map(number_of, (*table.parameters, WORKSPACE))])
-        self.written = picker([*map(number_of, table.written)])
+        self.pick_raw = picker([*map(number_of, (*table.parameters, WORKSPACE))])
+        self.pick_written = picker([*map(number_of, table.written)])
         self.updated = [number for number, name in enumerate(given) if name in table.written]
-        self.changed = picker(self.updated)
+        self.pick_updated = picker(self.updated)
         self._may_alias = {number for number, name in enumerate(given) if name in table.may_alias}
         self.own_outputs: list[Any] = [
             (picker(x.shape), picker(x.strides), _torch_dtype(x.dtype), x.starts_at_zero) for x in caller.outputs
@@ -143,10 +143,10 @@ class Repeat:
 
     __slots__ = ("_outputs", "_packed", "_route", "_scalars", "_slots")
 
-    def __init__(self, route: Route, slots: list[Any], scalars: list[Any], outputs: list[Any]) -> None:
+    def __init__(self, route: Route, slots: list[Any], scalars: list[Any], outputs: Iterable[Any] = ()) -> None:
+        self._route, self._slots, self._scalars, self._outputs = route, slots, scalars, [*outputs]
         for shape, strides, dtype, is_zeroed in route.own_outputs:
-            outputs.append((shape(slots), strides(slots), dtype, is_zeroed))
-        self._route, self._slots, self._scalars, self._outputs = route, slots, scalars, outputs
+            self._outputs.append((shape(slots), strides(slots), dtype, is_zeroed))
         self._packed: dict[tuple[int, ...], list[Step]] = {}
 
     @classmethod
@@ -178,16 +178,16 @@ class Repeat:
             workspace = empty((size,), (1,), _torch_dtype(DType.U8))  # held until the launches are queued
         addresses.append(workspace.data_ptr() if size else 0)
         if not (steps := self._packed.get(key := tuple(addresses))):
-            steps = route.caller.pack(self._slots, route.raw(addresses + self._scalars))
+            steps = route.caller.pack(self._slots, route.pick_raw(addresses + self._scalars))
             if route.updated and not route.may_update(tensors, addresses, steps):
                 return None
             if len(self._packed) >= REMEMBERED_ADDRESSES:
                 self._packed = {}
             self._packed[key] = steps
         if route.updated:
-            if not claim_for_writing(route.changed(tensors)):
+            if not claim_for_writing(route.pick_updated(tensors)):
                 return None
-            results = route.written(tensors + results)
+            results = route.pick_written(tensors + results)
         for launch, packed, extent in steps:
             launch(packed, extent, current_stream(ordinal))
         return results

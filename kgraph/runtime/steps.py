@@ -48,7 +48,7 @@ class Launcher:
         self._launch = gpu.launcher(step.code.function(gpu), step.threads, step.code.shared_bytes, step.is_early)
         self._grid, self._limits = picker(step.grid), gpu.grid_limits(step.threads)
         self._maps: list[Any] = [
-            (TensorMapEncoder(m.box).write, picker(m.sizes), picker(m.strides), *m.source[1:]) for m in step.tensor_maps
+            (TensorMapEncoder(m.box).write, picker(m.sizes), picker(m.pitches), *m.source[1:]) for m in step.tensor_maps
         ]
         self._numbers = picker([x.slot for x in sources])
         self._floats = [(n, x.argument) for n, x in enumerate(sources) if x.kind == "float"]
@@ -75,8 +75,9 @@ class Launcher:
         return self._launch, block, grid
 
     def _written_maps(self, first: int, slots: list[Any], raw: Sequence[Any]) -> Sequence[int]:
-        places = range(first, first + TENSOR_MAP_BYTES * len(self._maps), TENSOR_MAP_BYTES)
+        place = first
         with self._gpu.current():
-            for place, (write, sizes, strides, tensor, offset) in zip(places, self._maps, strict=True):
-                write(place, raw[tensor] + slots[offset], sizes(slots), strides(slots))
-        return places
+            for write, sizes, pitches, tensor, offset in self._maps:
+                write(place, raw[tensor] + slots[offset], sizes(slots), pitches(slots))
+                place += TENSOR_MAP_BYTES
+        return range(first, place, TENSOR_MAP_BYTES)

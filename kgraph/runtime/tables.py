@@ -87,7 +87,7 @@ class Map(NamedTuple):
     source: Source
     box: Box
     sizes: tuple[Slot, ...]
-    strides: tuple[Slot, ...]
+    pitches: tuple[Slot, ...]  # the strides in bytes, but for the first axis, which is contiguous
 
 
 class KernelLaunch(NamedTuple):
@@ -101,7 +101,7 @@ class KernelLaunch(NamedTuple):
 
     @property
     def slots(self) -> list[Slot]:
-        of_maps = (slot for x in self.tensor_maps for slot in (x.source.slot, *x.sizes, *x.strides))
+        of_maps = (slot for x in self.tensor_maps for slot in (x.source.slot, *x.sizes, *x.pitches))
         return [*self.grid, *of_maps, *(x.slot for x in self.arguments)]
 
 

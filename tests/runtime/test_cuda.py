@@ -82,14 +82,14 @@ def test_a_launch_has_its_shape_its_stream_and_its_gpus_context(driver, context)
     assert driver.contexts == [context]
 
 
-def test_a_tensor_map_has_its_strides_in_bytes(driver):
+def test_a_tensor_map_has_its_tensor_and_its_box(driver):
     write = cuda.TensorMapEncoder(Box(DType.BF16, (64, 4, 1), (1, 2, 1), 128)).write
-    write(HIGH, HIGH + 16, (72, 9, 5), (1, 80, 2**33))
+    write(HIGH, HIGH + 16, (72, 9, 5), (160, 2**34))
     names = "CU_TENSOR_MAP_DATA_TYPE_BFLOAT16", "CU_TENSOR_MAP_SWIZZLE_128B"
     assert driver.last == (HIGH, HIGH + 16, [72, 9, 5], [160, 2**34], [64, 8, 1], [1, 2, 1], *names)
     driver.status = 1
     with pytest.raises(ToolError, match="INVALID_VALUE"):
-        write(HIGH, HIGH, (1, 1, 1), (1, 8, 8))
+        write(HIGH, HIGH, (1, 1, 1), (16, 16))
 
 
 @pytest.mark.slow

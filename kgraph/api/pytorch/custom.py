@@ -32,16 +32,13 @@ def function_for(plan: Plan, backward: Callable[..., Any] | None) -> Callable[..
     gradients = kernel.gradients if backward else None
     run = Operator(_unique_name(plan, backward), kernel.run, kernel.describe, gradients, kernel.keeps_results)
     names, usage = kernel.inputs, f"{kernel.name}({', '.join(kernel.inputs)})"
-    is_direct = not kernel.updated and not kernel.captured
+    is_direct = not kernel.updated and not kernel.captured  # it copies no input, and refuses no gradient
 
     def call(*args: Any, sizes: Mapping[Any, int] | None = None, **keywords: Any) -> Any:
         if len(args) + len(keywords) != len(names) or (keywords and any(x not in keywords for x in names[len(args) :])):
             raise ArgumentError(f"{usage} takes just those inputs, in order or by name")
-        if (
-            is_direct
-            and not torch._C._is_any_autocast_enabled()
-            and (results := plan._repeated(args, keywords, sizes, run.apply))
-        ):
+        is_plain = is_direct and not torch._C._is_any_autocast_enabled()
+        if is_plain and (results := plan._repeated(args, keywords, sizes, run.apply)) is not None:
             return results[0] if len(results) == 1 else tuple(results)
         known = [(str(name), size) for name, size in sizes.items()] if sizes else None
         inputs = {**{names[number]: value for number, value in enumerate(args)}, **keywords}
