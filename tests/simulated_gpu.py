@@ -96,6 +96,10 @@ class MapAsText:
         assert len(text) <= 128
         ctypes.memmove(dest, text, len(text))
 
+    def move(self, dest, address):
+        self.write(dest, address, *json.loads(ctypes.string_at(dest))[1:3])
+        return True
+
 
 def install(patch, torch, kind):
     """Gives the list in which launches are noted."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from operator import attrgetter
+from threading import get_ident
 from typing import Any
 
 from kgraph.dtypes import DType
@@ -19,9 +20,11 @@ from kgraph.storage import dense_strides, storage_fields
 
 PreparedCall = Callable[[Sequence[Any], tuple[Any, ...]], None]
 """Takes every argument in order; and then the same again, with each array's address in its place."""
+Packs = dict[Hashable, list[Step]]
+"""The steps of the latest calls at one size, by their arguments. They are written over, so each thread has its own."""
 
 WORKSPACE = "the workspace"  # no parameter can have this name
-REMEMBERED_ADDRESSES = 256
+_MOST_PACKS = 2  # a loop that keeps its last result alternates; a model's addresses seldom come again
 _is_lent = attrgetter("is_lent")
 
 
@@ -61,14 +64,27 @@ class Caller:
         if not self._steps:
             if not all(step.code.binary for step in self.table.steps if isinstance(step, KernelLaunch)):
                 return None
-            self._steps = [
-                Clearer(x, self.gpu) if isinstance(x, Clear) else Launcher(x, self.gpu) for x in self.table.steps
-            ]
+            self._steps = [*map(self._loaded, self.table.steps)]
         return slots
 
-    def pack(self, slots: list[Any], raw: Sequence[Any]) -> list[Step]:
-        """`raw` has the arguments in order, and then the workspace, with each array's address in its place."""
-        return [step.packed(slots, raw) for step in self._steps]
+    def _loaded(self, step: KernelLaunch | Clear) -> Launcher | Clearer:
+        workspace = len(self.table.parameters)
+        return Clearer(step, self.gpu) if isinstance(step, Clear) else Launcher(step, workspace, self.gpu)
+
+    def cleared_with_gaps(self, slots: list[Any]) -> list[str]:
+        clearers = [step for step in self._steps if isinstance(step, Clearer)]
+        return [self.table.parameters[step.argument] for step in clearers if step.size(slots) is None]
+
+    def pack(self, slots: list[Any], raw: Sequence[Any], packs: Packs, key: Hashable) -> list[Step]:
+        """`raw` has the arguments in order, and then the workspace, with each array's address in its place.
+
+        The steps join the `packs` for these slots, and may take the memory of the oldest.
+        """
+        steps: list[Any] = packs.pop(next(iter(packs))) if len(packs) >= _MOST_PACKS else [None] * len(self._steps)
+        for number, step in enumerate(self._steps):
+            steps[number] = step.packed(slots, raw, steps[number])
+        packs[key] = steps
+        return steps
 
 
 class Call:
@@ -77,7 +93,7 @@ class Call:
     def __init__(self, caller: Caller, slots: list[Any], specs: Mapping[str, ArraySpec]) -> None:
         self.caller, self.table, self.slots, self._specs = caller, caller.table, slots, specs
         self._workspace_bytes, self._is_lent = slots[caller.table.workspace_bytes], any(map(_is_lent, specs.values()))
-        self._packed: dict[tuple[Any, ...], list[Step]] = {}
+        self._packs: dict[int, Packs] = {}
 
     @property
     def values(self) -> dict[str, Any]:
@@ -104,7 +120,7 @@ class Call:
         elif self._workspace_bytes:
             raw = (*raw, workspace_address(workspace, self._workspace_bytes, caller.place))
             is_lent = is_lent or has_only_dlpack(workspace)
-        steps = self._packed.get(raw) or self._checked_steps(raw)
+        steps = (packs := self._packs.setdefault(get_ident(), {})).get(raw) or self._checked_steps(raw, packs)
         stream = self._shared_stream(arguments, workspace) if is_lent else library.stream(caller.place)
         for launch, packed, extent in steps:
             launch(arguments if packed is None else packed, extent, stream)
@@ -124,20 +140,17 @@ class Call:
             specs[WORKSPACE] = ArraySpec(self.caller.place, DType.U8, (self._workspace_bytes,), (1,))
         return Overlaps(specs, [x for x in (*self.table.written, WORKSPACE) if x in specs], self.table.may_alias)
 
-    def _checked_steps(self, raw: tuple[Any, ...]) -> list[Step]:
+    def _checked_steps(self, raw: tuple[Any, ...], packs: Packs) -> list[Step]:
         """`raw` ends with the workspace, if there is one."""
         self._overlaps.check(dict(zip((*self.table.parameters, WORKSPACE), raw, strict=False)))
-        steps = self.caller.pack(self.slots, (*raw, 0))
-        for _, packed, number in steps if self._is_lent else ():
-            if packed is None and self._specs[name := self.table.parameters[number]].is_lent:
+        for name in self.caller.cleared_with_gaps(self.slots) if self._is_lent else ():
+            if self._specs[name].is_lent:
                 raise ArgumentError(
                     f"{name} is cleared and came by DLPack, so its array must have no gaps or negative strides"
                 )
-        if len(self._packed) >= REMEMBERED_ADDRESSES:
-            self._packed = {}
-        if 0 not in raw or not any(type(x) is float and not x for x in raw):  # as keys, 0.0 and -0.0 are one
-            self._packed[raw] = steps
-        return steps
+        has_zero = 0 in raw and any(type(x) is float and not x for x in raw)  # as keys, 0.0 and -0.0 are one
+        whole = raw if self._workspace_bytes else (*raw, 0)
+        return self.caller.pack(self.slots, whole, packs, object() if has_zero else raw)
 
 
 def workspace_address(workspace: Any, size: int, place: Place) -> int:

@@ -203,7 +203,7 @@ def _early_start() -> Any:
 
 
 class TensorMapEncoder:
-    """For one box. A map is encoded more quickly than it could be looked up, so none is kept."""
+    """For one box."""
 
     def __init__(self, box: Box) -> None:
         driver, swizzle, rank = cuda(), f"{box.swizzle}B" if box.swizzle else "NONE", len(box.sides)
@@ -215,7 +215,8 @@ class TensorMapEncoder:
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,  # 256 cost an H200 a tenth of DRAM's rate
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
-        self._encode, self._kind, self._rank = _direct().cuTensorMapEncodeTiled, int(kind), rank
+        self._encode, self._replace = _direct().cuTensorMapEncodeTiled, _direct().cuTensorMapReplaceAddress
+        self._kind, self._rank = int(kind), rank
         self._sizes, self._pitches = struct.Struct(f"={rank}Q").pack, struct.Struct(f"={rank - 1}Q8x").pack
         self._rest = short(*map(operator.mul, box.sides, steps)), short(*steps), *map(int, modes)
 
@@ -224,3 +225,7 @@ class TensorMapEncoder:
         tensor = _Pointer(address), self._sizes(*sizes), self._pitches(*pitches)
         if status := self._encode(_Pointer(dest), self._kind, self._rank, *tensor, *self._rest):
             raise _refusal(status)
+
+    def move(self, dest: int, address: int) -> bool:
+        """Give a map another address, far sooner than `write` can. It may fail, as when no GPU is current."""
+        return not self._replace(_Pointer(dest), _Pointer(address))

@@ -9,15 +9,15 @@ import math
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache, lru_cache, partial
+from threading import get_ident
 from typing import Any
 
 from kgraph.dtypes import DType
 from kgraph.runtime.arrays import LOWEST_USUAL_ADDRESS, ArraySpec, dtype_of, place_of, quick_spec
-from kgraph.runtime.calls import REMEMBERED_ADDRESSES, WORKSPACE, Call, Caller
+from kgraph.runtime.calls import WORKSPACE, Call, Caller, Packs
 from kgraph.runtime.overlaps import tensors_overlap
 from kgraph.runtime.pytorch import claim_for_writing, is_traced, runtime
-from kgraph.runtime.steps import Step
-from kgraph.runtime.tables import picker
+from kgraph.runtime.tables import Clear, picker
 from kgraph.storage import WIDEST_ACCESS
 
 REMEMBERED_CALLS = 256
@@ -116,6 +116,7 @@ class Route:
         self.pick_written = picker([*map(number_of, table.written)])
         self.updated = [number for number, name in enumerate(given) if name in table.written]
         self.pick_updated = picker(self.updated)
+        self._clears = any(isinstance(step, Clear) for step in table.steps)
         self._may_alias = {number for number, name in enumerate(given) if name in table.may_alias}
         self.own_outputs: list[Any] = [
             (picker(x.shape), picker(x.strides), _torch_dtype(x.dtype), x.starts_at_zero) for x in caller.outputs
@@ -124,11 +125,10 @@ class Route:
         empty = getattr(internals._dynamo.guards, "_empty_strided_cuda", None)
         self.gpu = caller.place.ordinal, internals._cuda_getDevice, internals._cuda_getCurrentRawStream, empty
 
-    def may_update(self, tensors: list[Any], addresses: list[int], steps: list[Step]) -> bool:
+    def may_update(self, slots: list[Any], tensors: list[Any], addresses: list[int]) -> bool:
         """Only the long way clears a tensor that has gaps, and says what is wrong with an overlap."""
-        for _, packed, _ in steps:
-            if packed is None:
-                return False
+        if self._clears and self.caller.cleared_with_gaps(slots):
+            return False
         return not tensors_overlap(tensors, addresses, self.updated, self._may_alias)
 
 
@@ -141,13 +141,13 @@ class Repeat:
     It gives the tensors that it has written; or None, having written none, if the call must go the long way.
     """
 
-    __slots__ = ("_outputs", "_packed", "_route", "_scalars", "_slots")
+    __slots__ = ("_outputs", "_packs", "_route", "_scalars", "_slots")
 
     def __init__(self, route: Route, slots: list[Any], scalars: list[Any], outputs: Iterable[Any] = ()) -> None:
         self._route, self._slots, self._scalars, self._outputs = route, slots, scalars, [*outputs]
         for shape, strides, dtype, is_zeroed in route.own_outputs:
             self._outputs.append((shape(slots), strides(slots), dtype, is_zeroed))
-        self._packed: dict[tuple[int, ...], list[Step]] = {}
+        self._packs: dict[int, Packs] = {}
 
     @classmethod
     def of(
@@ -177,13 +177,10 @@ class Repeat:
         if size := self._slots[route.workspace_bytes]:
             workspace = empty((size,), (1,), _torch_dtype(DType.U8))  # held until the launches are queued
         addresses.append(workspace.data_ptr() if size else 0)
-        if not (steps := self._packed.get(key := tuple(addresses))):
-            steps = route.caller.pack(self._slots, route.pick_raw(addresses + self._scalars))
-            if route.updated and not route.may_update(tensors, addresses, steps):
+        if not (steps := (packs := self._packs.setdefault(get_ident(), {})).get(key := tuple(addresses))):
+            if route.updated and not route.may_update(self._slots, tensors, addresses):
                 return None
-            if len(self._packed) >= REMEMBERED_ADDRESSES:
-                self._packed = {}
-            self._packed[key] = steps
+            steps = route.caller.pack(self._slots, route.pick_raw(addresses + self._scalars), packs, key)
         if route.updated:
             if not claim_for_writing(route.pick_updated(tensors)):
                 return None

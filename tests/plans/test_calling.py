@@ -1,6 +1,5 @@
 """However a call on plain tensors is spelled, it takes the short way; and that way refuses what the long one does."""
 
-
 import pytest
 import sympy
 
@@ -143,8 +142,8 @@ def test_a_tensor_is_cleared_but_not_its_gaps():
         halve_and_sum(x, total)
 
     plan = kg.plan(column_sums)
-    for step in (1, 2, 2):
-        memory, expected = torch.ones(1, 8 * step), torch.ones(1, 8 * step)
+    for step, memory in [(step, torch.ones(1, 8 * step)) for step in (1, 2) * 4]:
+        expected = memory.clone()
         expected[:, ::step] = normal(5, 8).sum(0)
         plan(normal(5, 8), memory[:, ::step])
         torch.testing.assert_close(memory, expected)

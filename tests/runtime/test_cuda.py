@@ -54,11 +54,17 @@ def driver(monkeypatch):
         driver.last = dest, address, sizes[:rank], strides[: rank - 1], box[:rank], steps[:rank], *names
         return driver.status
 
+    @CFUNCTYPE(c_int, c_void_p, c_void_p)
+    def replace(*arguments):
+        driver.last = arguments
+        return driver.status
+
     def untyped(function):
         """As a library's functions are."""
         return ctypes.CDLL(None)._FuncPtr(ctypes.cast(function, c_void_p).value)
 
     driver.functions = {"cuCtxGetCurrent": get_context, "cuLaunchKernelEx": launch, "cuTensorMapEncodeTiled": encode}
+    driver.functions["cuTensorMapReplaceAddress"] = replace
     library = SimpleNamespace(**{name: untyped(function) for name, function in driver.functions.items()})
     monkeypatch.setattr(cuda, "_direct", lambda: library)
     monkeypatch.setattr(cuda, "cuda", lambda: bindings)
@@ -83,13 +89,15 @@ def test_a_launch_has_its_shape_its_stream_and_its_gpus_context(driver, context)
 
 
 def test_a_tensor_map_has_its_tensor_and_its_box(driver):
-    write = cuda.TensorMapEncoder(Box(DType.BF16, (64, 4, 1), (1, 2, 1), 128)).write
-    write(HIGH, HIGH + 16, (72, 9, 5), (160, 2**34))
+    encoder = cuda.TensorMapEncoder(Box(DType.BF16, (64, 4, 1), (1, 2, 1), 128))
+    encoder.write(HIGH, HIGH + 16, (72, 9, 5), (160, 2**34))
     names = "CU_TENSOR_MAP_DATA_TYPE_BFLOAT16", "CU_TENSOR_MAP_SWIZZLE_128B"
     assert driver.last == (HIGH, HIGH + 16, [72, 9, 5], [160, 2**34], [64, 8, 1], [1, 2, 1], *names)
+    assert encoder.move(HIGH, HIGH + 32) and driver.last == (HIGH, HIGH + 32)
     driver.status = 1
+    assert not encoder.move(HIGH, HIGH)
     with pytest.raises(ToolError, match="INVALID_VALUE"):
-        write(HIGH, HIGH, (1, 1, 1), (16, 16))
+        encoder.write(HIGH, HIGH, (1, 1, 1), (16, 16))
 
 
 @pytest.mark.slow

@@ -76,6 +76,17 @@ def test_threads_that_have_no_context_yet(torch):
             assert_product(torch, result, *pair)
 
 
+def test_one_size_at_many_addresses_from_many_threads_and_in_a_cuda_graph(torch):
+    pairs, graph = [(halves(torch, 256, 128), halves(torch, 128, 256)) for _ in range(400)], torch.cuda.CUDAGraph()
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(lambda pair: kg.matmul(*pair), pairs))
+    with torch.cuda.graph(graph):
+        captured = [kg.matmul(*pair) for pair in pairs[:8]]
+    graph.replay()
+    for result, pair in zip(results + captured, pairs + pairs[:8], strict=True):
+        assert_product(torch, result, *pair)
+
+
 def test_cupy(torch, random):
     cupy = pytest.importorskip("cupy")
     a, b = random(100, 64, dtype="f16"), random(72, 64, dtype="f16")

@@ -1,7 +1,7 @@
 """A repeated call on plain tensors takes one look-up. Whatever could change its result must change its key."""
 
-
 import pytest
+import simulated_gpu
 
 import kgraph as kg
 from kgraph import lang
@@ -98,6 +98,19 @@ def test_attention_and_its_gradients_keep_the_layout_of_a_projection(shortly):
     assert {x.stride()[1:] for x in (found, *gradients)} == {q.stride()[1:]}
     _, lse = kg.attention(q, k.detach(), v.detach(), return_lse=True)  # o has no gradient, and k and v want none
     assert_close(*(torch.autograd.grad(x.sum(), q) for x in (lse, (q @ k.mT / 4).logsumexp(-1))))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["short", "long", "with maps that will not move"])
+def test_arguments_that_are_written_over_keep_nothing_of_an_earlier_call(monkeypatch, way):
+    if way == "long":
+        monkeypatch.setattr(repeats, "LOWEST_USUAL_ADDRESS", 2**64)
+    elif way != "short":
+        monkeypatch.setattr(simulated_gpu.MapAsText, "move", lambda *_: False)
+    cases = [(draw(16, 256), draw(256, 64) / 8, alpha) for alpha in (2.0, 2.0, 2.0, -1.0, 2.0)]
+    cases += cases[:2]
+    results = [kg.matmul(a, b, alpha, split_k=2) for a, b, alpha in cases]  # it has tensor maps and a workspace
+    assert_close(results, [alpha * a @ b for a, b, alpha in cases])
 
 
 @pytest.mark.slow
