@@ -147,7 +147,7 @@ class Repeat:
         self._route, self._slots, self._scalars, self._outputs = route, slots, scalars, [*outputs]
         for shape, strides, dtype, is_zeroed in route.own_outputs:
             self._outputs.append((shape(slots), strides(slots), dtype, is_zeroed))
-        self._packs: dict[int, Packs] = {}
+        self._packs: dict[int, Packs] | None = None
 
     @classmethod
     def of(
@@ -177,7 +177,12 @@ class Repeat:
         if size := self._slots[route.workspace_bytes]:
             workspace = empty((size,), (1,), _torch_dtype(DType.U8))  # held until the launches are queued
         addresses.append(workspace.data_ptr() if size else 0)
-        if not (steps := (packs := self._packs.setdefault(get_ident(), {})).get(key := tuple(addresses))):
+        if self._packs is None:  # many sizes come only once, so a first call keeps nothing
+            packs: Packs = {}
+            self._packs = {}
+        else:
+            packs = self._packs.setdefault(get_ident(), {})
+        if not (steps := packs.get(key := tuple(addresses))):
             if route.updated and not route.may_update(self._slots, tensors, addresses):
                 return None
             steps = route.caller.pack(self._slots, route.pick_raw(addresses + self._scalars), packs, key)

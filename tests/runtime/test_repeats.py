@@ -107,7 +107,7 @@ def test_arguments_that_are_written_over_keep_nothing_of_an_earlier_call(monkeyp
         monkeypatch.setattr(repeats, "LOWEST_USUAL_ADDRESS", 2**64)
     elif way != "short":
         monkeypatch.setattr(simulated_gpu.MapAsText, "move", lambda *_: False)
-    cases = [(draw(16, 256), draw(256, 64) / 8, alpha) for alpha in (2.0, 2.0, 2.0, -1.0, 2.0)]
+    cases = [(draw(16, 256), draw(256, 64) / 8, alpha) for alpha in (2.0, 2.0, 2.0, 2.0, -1.0, 2.0)]
     cases += cases[:2]
     results = [kg.matmul(a, b, alpha, split_k=2) for a, b, alpha in cases]  # it has tensor maps and a workspace
     assert_close(results, [alpha * a @ b for a, b, alpha in cases])
