@@ -52,21 +52,25 @@ def torch():
 
 
 @pytest.fixture(scope="module")
-def short_way():
-    """A simulated GPU, on which PyTorch's tensors take the short way. Gives the list of its launches."""
+def launches():
+    """Those of a simulated GPU, on which PyTorch's CPU tensors then lie."""
     import simulated_gpu
     import torch
-
-    from kgraph.runtime import repeats
 
     with pytest.MonkeyPatch.context() as patch:
         simulated_gpu.forget_everything()
         simulated_gpu.compile_to_graphs(patch)
         patch.setenv("KGRAPH_CACHE_DIR", f"{os.environ['KGRAPH_CACHE_DIR']}/simulated")
-        patch.setattr(repeats, "LOWEST_USUAL_ADDRESS", 1)  # the host's heap may lie lower than a GPU's memory
         torch.manual_seed(0)
         yield simulated_gpu.install(patch, torch, simulated_gpu.SimulatedGpu)
     simulated_gpu.forget_everything()
+
+
+@pytest.fixture(scope="module")
+def short_way(launches):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("kgraph.runtime.repeats.LOWEST_USUAL_ADDRESS", 1)  # the host's heap may lie below a GPU's memory
+        yield
 
 
 @pytest.fixture

@@ -84,13 +84,13 @@ def test_a_scalar_may_be_a_size_and_a_captured_tensor_is_read_afresh(no_long_way
         table += 1
 
 
-def test_a_kernel_that_writes_nothing_is_launched_once(short_way):
+def test_a_kernel_that_writes_nothing_is_launched_once(launches):
     @lang.kernel(x=lang.In("4"))
     def shown(x):
         lang.print("sum", x[:].sum(1))
 
-    short_way.clear()
-    assert kg.plan(shown)(normal(4)) == () and len(short_way) == 1
+    launches.clear()
+    assert kg.plan(shown)(normal(4)) == () and len(launches) == 1
 
 
 def test_an_update_is_seen_by_autograd_and_an_operator_makes_none(no_long_way):

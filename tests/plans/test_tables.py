@@ -20,16 +20,6 @@ torch = pytest.importorskip("torch")
 F = torch.nn.functional
 
 
-@pytest.fixture(scope="module")
-def launches():
-    with pytest.MonkeyPatch.context() as patch:
-        simulated_gpu.forget_everything()
-        simulated_gpu.compile_to_graphs(patch)
-        patch.setenv("KGRAPH_CACHE_DIR", f"{os.environ['KGRAPH_CACHE_DIR']}/simulated")
-        yield simulated_gpu.install(patch, torch, simulated_gpu.SimulatedGpu)
-    simulated_gpu.forget_everything()
-
-
 @pytest.fixture
 def graphs(launches, monkeypatch):
     """Those that have been made outside the simulator. Each plan and each program is one."""
