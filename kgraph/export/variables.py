@@ -20,7 +20,7 @@ from kgraph.graph.indexing import stride_symbols
 from kgraph.graph.parameters import MAX_STRIDE, MULTIPROCESSORS, WIDEST_ACCESS, Parameter
 from kgraph.plans.binding import BoundLaunch
 from kgraph.plans.plan import Plan
-from kgraph.runtime.device import GRID_LIMITS
+from kgraph.runtime.device import grid_limits
 
 # What the body of a launcher names, besides its arguments.
 _RESERVED = """
@@ -177,9 +177,8 @@ class Variables:
 
     def _grid(self, number: int, launch: BoundLaunch) -> list[Expr]:
         built = launch.stage._built()
-        grid, limits = [self.of(launch, size) for size in built.grid], list(GRID_LIMITS)
-        if built.target.language == "hip":  # it counts the threads along an axis in 32 bits
-            limits[0] = min(limits[0], (2**32 - 1) // (built.graph.kernel.threads or 1))
+        grid = [self.of(launch, size) for size in built.grid]
+        limits = list(grid_limits(built.target.language, built.graph.kernel.threads or 1))
         fits = all_of(size <= limit for size, limit in zip(grid, limits, strict=False))
         self._require(fits, f"the grid of stage {number} is {limits} at most")
         return grid

@@ -11,7 +11,11 @@ from kgraph.dtypes import DType
 from kgraph.targets.records import Target
 
 Launch = Callable[[Any, Any, int], None]  # takes a table of pointers to the kernel's arguments, a grid and a stream
-GRID_LIMITS = (2**31 - 1, 65535, 65535)
+
+
+def grid_limits(runtime: str, threads: int) -> tuple[int, int, int]:
+    """The most workgroups of so many threads along each axis of a launch. HIP counts an axis's threads in 32 bits."""
+    return min(2**31 - 1, (2**32 - 1) // threads) if runtime == "hip" else 2**31 - 1, 65535, 65535
 
 
 class Place(NamedTuple):
@@ -79,10 +83,6 @@ class Device(ABC):
     @abstractmethod
     def launcher(self, function: Any, threads: int, shared_bytes: int, early: bool) -> Launch:
         """The launch, whichever GPU is current. An `early` one may start before the kernel ahead of it has ended."""
-
-    def grid_limits(self, threads: int) -> tuple[int, int, int]:
-        """The most workgroups of so many threads that a launch may have along each axis."""
-        return GRID_LIMITS
 
     @abstractmethod
     def synchronize(self, stream: int | None = None) -> None:

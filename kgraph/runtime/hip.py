@@ -14,8 +14,6 @@ from kgraph.runtime.libamdhip import hip, result_of
 from kgraph.targets import TARGETS
 from kgraph.targets.records import Target
 
-_MOST_THREADS = 2**32 - 1  # along an axis of a launch
-
 
 class HipDevice(Device):
     VISIBILITY = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
@@ -81,10 +79,6 @@ class HipDevice(Device):
                 start(function, *grid, *workgroup, stream, table, None)
 
         return launch
-
-    def grid_limits(self, threads: int) -> tuple[int, int, int]:
-        x, y, z = super().grid_limits(threads)
-        return min(x, _MOST_THREADS // threads), y, z
 
     def synchronize(self, stream: int | None = None) -> None:
         with self.current():

@@ -87,7 +87,8 @@ def repeated(
 
     `tracked` prepares a call whose gradient is wanted. One that `is_cast` has been through autocast.
     """
-    if not (seen := recognised(values)) or (not is_cast and sys.modules["torch"]._C._is_any_autocast_enabled()):
+    torch = sys.modules.get("torch")
+    if torch is None or (not is_cast and torch._C._is_any_autocast_enabled()) or not (seen := recognised(values)):
         return None
     key, tensors, addresses, is_tracked = seen
     repeat = (chosen := tracked if is_tracked else prepare) and _remembering(chosen)(names, *key)

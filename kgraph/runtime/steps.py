@@ -10,7 +10,7 @@ from typing import Any
 from kgraph.errors import LimitError
 from kgraph.runtime.arrays import ArraySpec, library_of
 from kgraph.runtime.cuda import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES, TensorMapEncoder
-from kgraph.runtime.device import Device, Launch
+from kgraph.runtime.device import Device, Launch, grid_limits
 from kgraph.runtime.tables import Clear, KernelLaunch, Source, picker
 
 Step = tuple[Launch, Any, Any]
@@ -59,7 +59,7 @@ class Launcher:
 
         self._name, self._gpu, self._numbers = step.name, gpu, picker([*map(place, sources)])
         self._launch = gpu.launcher(step.code.function(gpu), step.threads, step.code.shared_bytes, step.is_early)
-        self._grid, self._limits = picker(step.grid), gpu.grid_limits(step.threads)
+        self._grid, self._limits = picker(step.grid), grid_limits(gpu.place.runtime, step.threads)
         self._maps = [(TensorMapEncoder(m.box), place(m.source), picker(m.sizes), picker(m.pitches)) for m in maps]
         pointers, for_maps = len(maps) + len(sources), len(maps) * TENSOR_MAP_BYTES + TENSOR_MAP_ALIGNMENT
         self._block = ctypes.c_void_p * (pointers + len(sources) + for_maps // _WORD)

@@ -76,11 +76,11 @@ def _loaded(code: Code, gpu: Device) -> Any:
 
 
 class Source(NamedTuple):
-    """What a kernel is passed: the number in a slot, added to one of the call's arguments or to none."""
+    """What a kernel is passed: the number in a slot, one of the call's arguments, or an address in the workspace."""
 
     kind: str  # "address", "size", "int" or "float"
     argument: int | None  # its place among the parameters, after which comes the workspace
-    slot: Slot
+    slot: Slot  # the number, or the offset in the workspace; it holds 0 for any other argument
 
 
 class Map(NamedTuple):

@@ -7,6 +7,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import hip_stand_in
 import numpy as np
@@ -24,6 +25,8 @@ from kgraph.planning.trials.devices import Gpu
 from kgraph.runtime import dlpack, driver, libamdhip
 from kgraph.runtime.arrays import library_of
 from kgraph.runtime.buffers import Allocation, DeviceArray
+from kgraph.runtime.steps import Launcher
+from kgraph.runtime.tables import KernelLaunch
 
 HAS_GPU = any(Path("/dev", name).exists() for name in ("kfd", "nvidiactl"))
 HAS_HIP_5 = any("HIP_VERSION_MAJOR 5" in file.read_text() for file in Path("/usr/include/hip").glob("hip_version.h"))
@@ -230,7 +233,11 @@ def test_memory_and_its_errors(amd):
     with pytest.raises(ToolError, match="hipMalloc reports hipErrorOutOfMemory"):
         Allocation(driver.first_gpu(), 2**40)
     assert amd.library.hipGetLastError() == 0
-    assert driver.first_gpu().grid_limits(256)[0] == 2**24 - 1  # HIP counts a launch's threads in 32 bits
+    code = SimpleNamespace(function=lambda gpu: None, shared_bytes=0)
+    launcher = Launcher(KernelLaunch("wide", code, (0, 1, 1), 256, False, (), ()), 0, driver.first_gpu())
+    launcher.packed([2**24 - 1, 1], (0,), None)
+    with pytest.raises(LimitError, match=r"wide would need a grid of \[16777216, 1, 1\]; the limit is \(16777215,"):
+        launcher.packed([2**24, 1], (0,), None)  # HIP counts a launch's threads in 32 bits
 
 
 @pytest.mark.slow
